@@ -1,0 +1,21 @@
+//! Events in, a plan out: who is reading which list in what order, and so what to fetch and what to drop.
+//!
+//! The crate does no I/O, reads no clock and starts no thread, so the daemon and the simulator run the
+//! very same code. A prediction can only cost time: it never decides which bytes a read returns.
+
+mod engine;
+mod event;
+pub mod index;
+pub mod order;
+mod plan;
+mod report;
+mod settings;
+mod task;
+pub mod tree;
+
+pub use engine::Engine;
+pub use event::{Event, FileId, Hint, Kind, ListedEntry, Reader, Served, Time, UserId};
+pub use plan::{Action, Outcome, Placement, Tier, disk_cost};
+pub use report::{Bottleneck, EpochReport, Learned, PlanReport, StreamReport};
+pub use settings::{Settings, Tuning};
+pub use task::{Answer, Task};

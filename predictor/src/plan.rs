@@ -1,0 +1,50 @@
+//! What the predictor asks its caller to do, and what the caller reports back.
+
+use std::time::Duration;
+
+use crate::{FileId, UserId};
+
+/// Work on the source. Each action is answered by exactly one [`crate::Engine::finished`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Open the file as `user`, ask [`crate::Engine::place`] where it goes, and read it there.
+    Fetch { file: FileId, user: UserId },
+    /// Check that a held file has not changed, so that its next open need not.
+    Revalidate { file: FileId, user: UserId },
+    /// List the directory, and tell [`crate::Event::Listing`].
+    List { dir: FileId, user: UserId },
+    /// Parse the file with [`crate::index::Manifest::parse`], and tell [`crate::Event::Manifest`].
+    ReadManifest { file: FileId, user: UserId },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// `bytes` came from the source, and the whole action took `took`.
+    Done { bytes: u64, took: Duration },
+    /// Nothing was asked of the source: the work was done already, or had no room.
+    Skipped,
+    /// This file is missing or forbidden. The source is well.
+    Refused,
+    /// The source failed, so prefetch backs off.
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Memory,
+    Disk,
+}
+
+/// Where a file's bytes go. The room is the file's from now on, until it is evicted or dropped.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// `None`: serve whoever is waiting, and keep nothing.
+    pub tier: Option<Tier>,
+    /// Files to evict first. The predictor has forgotten that they were held.
+    pub evict: Vec<FileId>,
+}
+
+/// What a file takes on the cache disk: whole blocks, its directory entry and its row in the index.
+pub fn disk_cost(bytes: u64) -> u64 {
+    bytes.div_ceil(4096).saturating_mul(4096).saturating_add(256)
+}

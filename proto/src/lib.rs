@@ -1,0 +1,1 @@
+//! What crosses a process boundary: the control API and the trace format.

@@ -1,0 +1,46 @@
+//! A mount's settings.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use foreread_predictor::Tuning;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// Absolute, with links resolved, as are the other two directories.
+    pub source: PathBuf,
+    pub mountpoint: PathBuf,
+    pub cache_dir: PathBuf,
+    pub cache_size: u64,
+    pub memory: u64,
+    /// `None`: indefinite.
+    pub metadata_ttl: Option<Duration>,
+    pub read_only: bool,
+    pub allow_other: bool,
+    pub passthrough: bool,
+    pub trace: Option<PathBuf>,
+    /// The cache shrinks to leave this much free on its disk.
+    pub min_free: u64,
+    /// Past this many known names, idle directories are dropped.
+    pub max_files: u32,
+    pub limits: Limits,
+    pub tuning: Tuning,
+}
+
+/// Rates are for each second.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Limits {
+    pub source_bytes: Option<u64>,
+    pub source_operations: Option<u64>,
+    pub rules: Vec<LimitRule>,
+}
+
+/// Limits the traffic to the source of one user, one directory, or one user in one directory.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LimitRule {
+    pub uid: Option<u32>,
+    /// Relative to the mount point.
+    pub directory: Option<PathBuf>,
+    pub read_bytes: Option<u64>,
+    pub write_bytes: Option<u64>,
+}

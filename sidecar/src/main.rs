@@ -1,0 +1,7 @@
+//! The `foreread` command.
+#![allow(dead_code)]
+
+mod config;
+mod steer;
+
+fn main() {}

@@ -1,0 +1,119 @@
+//! What the control server may see of a running mount, and do to it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use foreread_predictor::PlanReport;
+
+use crate::config::Config;
+
+/// Counted since the server started.
+#[derive(Clone, Debug, Default)]
+pub struct Totals {
+    pub opens: u64,
+    pub hits: u64,
+    /// Opens that joined a fetch in flight.
+    pub late: u64,
+    pub passthrough_opens: u64,
+    /// Time that readers waited for the source, summed over readers.
+    pub stalled: Duration,
+    /// Time that traffic waited for a limit, summed over fetches.
+    pub throttled: Duration,
+    pub source_operations: u64,
+    pub source_errors: u64,
+    pub source_bytes_read: u64,
+    pub source_bytes_written: u64,
+    pub cache_bytes_written: u64,
+    pub evictions: u64,
+    /// Cached copies found damaged or missing, and fills that failed.
+    pub cache_faults: u64,
+    pub trace_events_dropped: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub uptime: Duration,
+    /// How often the supervisor has restarted the server.
+    pub restarts: u32,
+    pub passthrough: bool,
+    pub pids_hidden: bool,
+    pub cache_size: u64,
+    pub memory: u64,
+    pub cached_files: u64,
+    pub known_files: u64,
+    pub open_handles: u64,
+    /// A recent average for one operation.
+    pub source_latency: Duration,
+    pub source_bytes_per_second: u64,
+    /// A limit delayed traffic in the last few seconds.
+    pub limited: bool,
+    /// What is wrong with the source or the cache disk, each with its remedy.
+    pub problems: Vec<String>,
+    pub totals: Totals,
+    pub plan: PlanReport,
+    /// The directory of each of `plan.streams`, relative to the mount point.
+    pub stream_roots: Vec<PathBuf>,
+    /// The most opened files, with their counts.
+    pub hottest: Vec<(PathBuf, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileOperation {
+    Warm,
+    /// Counts what is cached, and fetches nothing.
+    Check,
+    Pin,
+    Unpin,
+    Evict,
+    Refresh,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Progress {
+    pub files_total: u64,
+    pub files_done: u64,
+    /// Of `files_done`, those that are whole on the cache disk afterwards.
+    pub files_cached: u64,
+    pub bytes_done: u64,
+    pub bytes_cached: u64,
+    pub failures: u64,
+    /// The first few of the failures.
+    pub errors: Vec<(PathBuf, String)>,
+}
+
+#[derive(Clone, Debug)]
+pub enum PathHint {
+    Seed(u64),
+    List(Vec<PathBuf>),
+    Order(Vec<PathBuf>),
+    Indices { len: Option<u32>, indices: Vec<u32> },
+}
+
+/// The process at the other end of the control socket. The source is read with its rights.
+#[derive(Clone, Copy, Debug)]
+pub struct Peer {
+    pub uid: u32,
+    pub gid: u32,
+    pub pid: u32,
+}
+
+/// Paths are relative to the mount point. Calls may wait for the source, except `snapshot`.
+pub trait Steer: Send + Sync + 'static {
+    fn snapshot(&self) -> Snapshot;
+
+    /// Applies `operation` to the files at and below `paths`. It stops early once `report` returns false.
+    fn apply(
+        &self,
+        peer: Peer,
+        operation: FileOperation,
+        paths: &[&Path],
+        report: &mut dyn FnMut(&Progress) -> bool,
+    ) -> Progress;
+
+    /// Returns how many of the hint's paths were not found.
+    fn hint(&self, peer: Peer, hint: PathHint) -> io::Result<u64>;
+
+    /// Takes the new limits, cache size and tuning. Other settings need a remount.
+    fn reconfigure(&self, config: &Config);
+}

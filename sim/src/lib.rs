@@ -1,0 +1,1 @@
+//! Replays a trace against a model of the NAS, in virtual time.

@@ -1,0 +1,1 @@
+//! A directory served with the costs and faults of a NAS.
