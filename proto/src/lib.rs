@@ -1,1 +1,5 @@
 //! What crosses a process boundary: the control API and the trace format.
+
+pub mod text;
+pub mod trace;
+pub mod units;
