@@ -4,6 +4,7 @@
 //! `next_task` (while it has an idle core) and `take_evictions`.
 #![allow(unused_variables)]
 
+use crate::store::{NOBODY, Store};
 use crate::tree::Tree;
 use crate::{
     Action, Answer, EpochReport, Event, FileId, Learned, Outcome, Placement, PlanReport, Settings, Task, Time,
@@ -11,18 +12,27 @@ use crate::{
 
 pub struct Engine {
     tree: Tree,
+    store: Store,
 }
 
 impl Engine {
     pub fn new(settings: Settings) -> Engine {
-        Engine { tree: Tree::default() }
+        Engine { tree: Tree::default(), store: Store::new(&settings) }
     }
 
     /// Takes new budgets. What no longer fits appears in [`Engine::take_evictions`].
-    pub fn configure(&mut self, settings: Settings) {}
+    pub fn configure(&mut self, settings: Settings) {
+        self.store.configure(&settings);
+    }
 
     pub fn observe(&mut self, now: Time, event: &Event) {
         self.tree.apply(event);
+        match *event {
+            Event::Open { file, .. } => self.store.opened(file, NOBODY),
+            Event::Close { file, .. } => self.store.closed(file),
+            Event::Removed { id } => self.store.forget(id),
+            _ => {}
+        }
     }
 
     /// The most urgent work on the source, or `None` while the lookahead, the concurrency or the room is
@@ -36,26 +46,32 @@ impl Engine {
     /// Finds room for a file that was just opened on the source, by a fetch or for a reader that missed.
     /// It counts as checked against the source now. Placing a held file again replaces its room.
     pub fn place(&mut self, now: Time, file: FileId, bytes: u64) -> Placement {
-        Placement::default()
+        self.store.place(now, file, bytes, false)
     }
 
     /// As `place`, for a file that a user asked for: on disk or nowhere. A pinned file is never evicted.
     pub fn place_on_disk(&mut self, now: Time, file: FileId, bytes: u64, pin: bool) -> Placement {
-        Placement::default()
+        self.store.place_on_disk(now, file, bytes, pin)
     }
 
     /// Pins or unpins a file that is on disk.
-    pub fn set_pinned(&mut self, file: FileId, pinned: bool) {}
+    pub fn set_pinned(&mut self, file: FileId, pinned: bool) {
+        self.store.set_pinned(file, pinned);
+    }
 
     /// A file is on disk from an earlier run, unchecked.
-    pub fn restore_file(&mut self, file: FileId, bytes: u64, pinned: bool) {}
+    pub fn restore_file(&mut self, file: FileId, bytes: u64, pinned: bool) {
+        self.store.restore(file, bytes, pinned);
+    }
 
     /// The caller no longer holds the file: it changed, was damaged, or could not be stored.
-    pub fn dropped(&mut self, file: FileId) {}
+    pub fn dropped(&mut self, file: FileId) {
+        self.store.forget(file);
+    }
 
     /// Files to evict now, such as those of the RAM window that have been read.
     pub fn take_evictions(&mut self) -> Vec<FileId> {
-        Vec::new()
+        self.store.take_evictions()
     }
 
     pub fn next_task(&mut self, now: Time) -> Option<Task> {
@@ -70,7 +86,8 @@ impl Engine {
     }
 
     pub fn report(&self, now: Time) -> PlanReport {
-        PlanReport::default()
+        let Store { disk_bytes, memory_bytes, pinned_bytes, .. } = self.store;
+        PlanReport { disk_bytes, memory_bytes, pinned_bytes, ..PlanReport::default() }
     }
 
     /// Epochs that ended since the last call, each with its stream's sentence.

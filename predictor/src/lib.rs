@@ -10,6 +10,8 @@ pub mod order;
 mod plan;
 mod report;
 mod settings;
+#[allow(dead_code)]
+mod store;
 mod task;
 pub mod tree;
 

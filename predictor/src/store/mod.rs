@@ -1,0 +1,431 @@
+//! The ledger of held files: who has which room, and what goes when room is needed.
+//!
+//! A file that the plan expects soon is *claimed*, and is not evicted. Every other file waits in a queue: the
+//! RAM window has one, and each stream has one on disk. A stream that reads in epochs gives up the file that
+//! it read last, whose next use is the furthest off, so its set on disk stays put and the rest of its dataset
+//! passes through the window. Streams take room from one another only until they hold the same amount.
+
+mod queue;
+
+use std::time::Duration;
+
+use self::queue::{End, Entry, NIL, Queue, memory_cost};
+use crate::tree::MAX_IDS;
+use crate::{FileId, Placement, Settings, Tier, Time, disk_cost};
+
+/// A stream's account.
+pub type Owner = u8;
+/// Holds the files of no active stream. They are the first to go, least recently used first.
+pub const NOBODY: Owner = 0;
+
+/// Larger files are read in chunks from a sparse file, which the window cannot hold.
+pub const MAX_WINDOW_FILE: u64 = 4 << 20;
+/// Some loaders open a file twice, so the latest few are passed over as victims.
+const GRACE_FILES: u32 = 16;
+/// How many open files are passed over before one of them is evicted after all.
+const MAX_OPEN_SKIPS: usize = 64;
+
+/// How a stream's files compete for its room on disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// Nothing is known: the least recently used file goes.
+    #[default]
+    Recency,
+    /// Each file is read once an epoch, in an unknown order: claimed files replace those that were read.
+    Rotate,
+    /// The order is known: claimed files go through the window, and to disk only when that is full.
+    Stable,
+}
+
+#[derive(Clone, Copy)]
+struct FileState {
+    slot: u32,
+    claims: u16,
+    handles: u8,
+    owner: Owner,
+}
+
+const UNKNOWN: FileState = FileState { slot: NIL, claims: 0, handles: 0, owner: NOBODY };
+
+#[derive(Clone, Copy, Default)]
+struct Account {
+    policy: Policy,
+    /// On disk, pins aside.
+    used: u64,
+    unclaimed: Queue,
+    placed_files: u64,
+    placed_bytes: u64,
+}
+
+#[derive(Default)]
+pub struct Store {
+    files: Vec<FileState>,
+    slab: Vec<Entry>,
+    free_slots: Vec<u32>,
+    accounts: Vec<Account>,
+    window: Queue,
+    disk_budget: u64,
+    memory_budget: u64,
+    evictions: Vec<FileId>,
+    pub disk_bytes: u64,
+    pub memory_bytes: u64,
+    pub pinned_bytes: u64,
+    pub wasted: u64,
+}
+
+/// Time in steps of 32 ms, counted from 1. It lasts four years.
+fn stamp(time: Time) -> u32 {
+    u32::try_from(time.as_millis() / 32 + 1).unwrap_or(u32::MAX)
+}
+
+impl Store {
+    pub fn new(settings: &Settings) -> Store {
+        let mut store = Store { accounts: vec![Account::default()], ..Store::default() };
+        store.configure(settings);
+        store
+    }
+
+    pub fn configure(&mut self, settings: &Settings) {
+        (self.disk_budget, self.memory_budget) = (settings.disk_bytes, settings.memory_bytes);
+        self.shrink();
+    }
+
+    fn state(&self, file: FileId) -> FileState {
+        self.files.get(file.index()).copied().unwrap_or(UNKNOWN)
+    }
+
+    fn entry(&self, file: FileId) -> Option<&Entry> {
+        self.slab.get(self.state(file).slot as usize)
+    }
+
+    pub fn holds(&self, file: FileId) -> bool {
+        self.state(file).slot != NIL
+    }
+
+    /// Whether the file is held, and was last checked against the source over `age` ago.
+    pub fn is_older(&self, file: FileId, now: Time, age: Duration) -> bool {
+        self.entry(file).is_some_and(|entry| entry.checked == 0 || entry.checked + stamp(age) <= stamp(now))
+    }
+
+    pub fn mark_checked(&mut self, file: FileId, now: Time) {
+        let slot = self.state(file).slot;
+        if let Some(entry) = self.slab.get_mut(slot as usize) {
+            entry.checked = stamp(now);
+        }
+    }
+
+    pub fn open_account(&mut self, owner: Owner) {
+        if self.accounts.len() <= owner.into() {
+            self.accounts.resize(usize::from(owner) + 1, Account::default());
+        }
+        let account = &mut self.accounts[usize::from(owner)];
+        (account.policy, account.placed_files, account.placed_bytes) = (Policy::Recency, 0, 0);
+    }
+
+    pub fn set_policy(&mut self, owner: Owner, policy: Policy) {
+        self.accounts[usize::from(owner)].policy = policy;
+    }
+
+    /// The mean size of the files that were placed for `owner`.
+    pub fn mean_size(&self, owner: Owner) -> Option<u64> {
+        let account = &self.accounts[usize::from(owner)];
+        account.placed_bytes.checked_div(account.placed_files)
+    }
+
+    /// The room on disk that `owner` can have: what the others leave, or else an equal share.
+    pub fn disk_share(&self, owner: Owner) -> u64 {
+        let others = self.accounts.iter().enumerate().skip(1).filter(|&(i, _)| i != owner.into());
+        let mut used: Vec<u64> = others.map(|(_, account)| account.used).collect();
+        used.sort_unstable_by(|a, b| b.cmp(a));
+        let mut left = self.disk_budget.saturating_sub(self.pinned_bytes);
+        while let Some(least) = used.pop() {
+            let level = left / (used.len() as u64 + 2);
+            if least > level {
+                return level;
+            }
+            left -= least;
+        }
+        left
+    }
+
+    pub fn disk_used(&self, owner: Owner) -> u64 {
+        self.accounts[usize::from(owner)].used
+    }
+
+    /// The files on disk that `owner` has not claimed.
+    pub fn unclaimed(&self, owner: Owner) -> Vec<FileId> {
+        let slots = self.accounts[usize::from(owner)].unclaimed.iter(&self.slab, End::Oldest);
+        slots.map(|slot| self.slab[slot as usize].file).collect()
+    }
+
+    /// Changes a file's state, and moves it to `end` of the queue where it then belongs.
+    fn update(&mut self, file: FileId, end: End, change: impl FnOnce(&mut FileState, Option<&mut Entry>)) {
+        if file.0 >= MAX_IDS {
+            return;
+        }
+        if self.files.len() <= file.index() {
+            self.files.resize(file.index() + 1, UNKNOWN);
+        }
+        self.debit(file);
+        let state = &mut self.files[file.index()];
+        let entry = self.slab.get_mut(state.slot as usize);
+        change(state, entry);
+        self.credit(file, end);
+    }
+
+    fn debit(&mut self, file: FileId) {
+        let state = self.state(file);
+        let Some(&entry) = self.entry(file) else { return };
+        let account = &mut self.accounts[usize::from(state.owner)];
+        let queue = if entry.tier == Tier::Memory {
+            self.memory_bytes -= entry.cost();
+            &mut self.window
+        } else {
+            self.disk_bytes -= entry.cost();
+            *if entry.pinned { &mut self.pinned_bytes } else { &mut account.used } -= entry.cost();
+            &mut account.unclaimed
+        };
+        if entry.queued {
+            queue.remove(&mut self.slab, state.slot);
+        }
+    }
+
+    fn credit(&mut self, file: FileId, end: End) {
+        let state = self.state(file);
+        let Some(&entry) = self.entry(file) else { return };
+        let account = &mut self.accounts[usize::from(state.owner)];
+        let queue = if entry.tier == Tier::Memory {
+            self.memory_bytes += entry.cost();
+            &mut self.window
+        } else {
+            self.disk_bytes += entry.cost();
+            *if entry.pinned { &mut self.pinned_bytes } else { &mut account.used } += entry.cost();
+            &mut account.unclaimed
+        };
+        if state.claims == 0 && !entry.pinned {
+            queue.push(&mut self.slab, state.slot, end);
+        }
+    }
+
+    pub fn opened(&mut self, file: FileId, owner: Owner) {
+        self.update(file, End::Newest, |state, entry| {
+            (state.owner, state.handles) = (owner, state.handles.saturating_add(1));
+            if let Some(entry) = entry {
+                entry.unread = false;
+            }
+        });
+    }
+
+    pub fn closed(&mut self, file: FileId) {
+        if let Some(state) = self.files.get_mut(file.index()) {
+            state.handles = state.handles.saturating_sub(1);
+        }
+    }
+
+    /// Shields the file, now or once it is held, until the same number of [`Store::release`] calls.
+    pub fn claim(&mut self, file: FileId, owner: Owner) {
+        self.update(file, End::Newest, |state, _| {
+            (state.owner, state.claims) = (owner, state.claims.saturating_add(1));
+        });
+    }
+
+    pub fn release(&mut self, file: FileId) {
+        self.update(file, End::Oldest, |state, _| state.claims = state.claims.saturating_sub(1));
+    }
+
+    /// Gives `owner` a file that is held for nobody, such as one from an earlier run.
+    pub fn adopt(&mut self, file: FileId, owner: Owner) {
+        if self.holds(file) && self.state(file).owner == NOBODY {
+            self.update(file, End::Oldest, |state, _| state.owner = owner);
+        }
+    }
+
+    /// Hands the unclaimed files of `from` over to `to`.
+    pub fn transfer(&mut self, from: Owner, to: Owner) {
+        for file in self.unclaimed(from) {
+            self.update(file, End::Newest, |state, _| state.owner = to);
+        }
+    }
+
+    pub fn set_pinned(&mut self, file: FileId, pinned: bool) {
+        self.update(file, End::Newest, |_, entry| {
+            if let Some(entry) = entry.filter(|entry| entry.tier == Tier::Disk) {
+                entry.pinned = pinned;
+            }
+        });
+        self.shrink();
+    }
+
+    /// Gives up the file's room.
+    pub fn forget(&mut self, file: FileId) {
+        let slot = self.state(file).slot;
+        if slot != NIL {
+            self.debit(file);
+            self.files[file.index()].slot = NIL;
+            self.free_slots.push(slot);
+        }
+    }
+
+    fn insert(&mut self, entry: Entry) {
+        let slot = self.free_slots.pop().unwrap_or(self.slab.len() as u32);
+        match self.slab.get_mut(slot as usize) {
+            Some(free) => *free = entry,
+            None => self.slab.push(entry),
+        }
+        self.update(entry.file, End::Newest, |state, _| state.slot = slot);
+    }
+
+    /// Forgets the file's room, and any eviction that the caller has yet to hear of. True if it was pinned.
+    fn vacate(&mut self, file: FileId) -> bool {
+        let pinned = self.entry(file).is_some_and(|entry| entry.pinned);
+        self.forget(file);
+        self.evictions.retain(|&evicted| evicted != file);
+        pinned
+    }
+
+    pub fn restore(&mut self, file: FileId, bytes: u64, pinned: bool) {
+        self.forget(file);
+        if file.0 >= MAX_IDS || self.disk_bytes.checked_add(disk_cost(bytes)).is_none() {
+            return self.evictions.push(file);
+        }
+        let mut entry = Entry::new(file, bytes, Tier::Disk, 0);
+        entry.pinned = pinned;
+        self.insert(entry);
+        self.shrink();
+    }
+
+    pub fn place(&mut self, now: Time, file: FileId, bytes: u64, prefetched: bool) -> Placement {
+        if self.entry(file).is_some_and(|entry| entry.pinned) || file.0 >= MAX_IDS {
+            return self.place_on_disk(now, file, bytes, true);
+        }
+        self.vacate(file);
+        let FileState { owner, claims, handles, .. } = self.state(file);
+        let account = &mut self.accounts[usize::from(owner)];
+        account.placed_files += 1;
+        account.placed_bytes = account.placed_bytes.saturating_add(bytes);
+        let disk_first = match account.policy {
+            Policy::Recency => true,
+            Policy::Rotate => claims > 0,
+            Policy::Stable => false,
+        };
+        let small = bytes <= MAX_WINDOW_FILE;
+        let (cost, mut evict) = (disk_cost(bytes), Vec::new());
+        let tier = if self.free_disk(owner, cost, disk_first || !small, &mut evict) {
+            Tier::Disk
+        } else if small && self.free_window(memory_cost(bytes), &mut evict) {
+            Tier::Memory
+        } else if claims > 0 && self.free_disk(owner, cost, true, &mut evict) {
+            Tier::Disk
+        } else {
+            return Placement::default();
+        };
+        let mut entry = Entry::new(file, bytes, tier, stamp(now));
+        entry.unread = prefetched && handles == 0;
+        self.insert(entry);
+        Placement { tier: Some(tier), evict }
+    }
+
+    /// A user's wish goes before every stream's share, though not before a claim.
+    pub fn place_on_disk(&mut self, now: Time, file: FileId, bytes: u64, pin: bool) -> Placement {
+        let pinned = self.vacate(file) || pin;
+        let (cost, mut evict) = (disk_cost(bytes), Vec::new());
+        let spare: u64 = self.accounts.iter().map(|account| account.unclaimed.cost).sum();
+        if file.0 >= MAX_IDS || cost > self.disk_budget.saturating_sub(self.disk_bytes - spare) {
+            return Placement::default();
+        }
+        while self.disk_bytes + cost > self.disk_budget
+            && let Some(giver) = self.richest(|_, _| true)
+        {
+            evict.extend(self.evict_from(Some(giver)));
+        }
+        let mut entry = Entry::new(file, bytes, Tier::Disk, stamp(now));
+        entry.pinned = pinned;
+        self.insert(entry);
+        Placement { tier: Some(Tier::Disk), evict }
+    }
+
+    /// Nobody's account while it has files to give, and then the fullest of those that `may_give`.
+    fn richest(&self, may_give: impl Fn(Owner, &Account) -> bool) -> Option<Owner> {
+        let accounts = self.accounts.iter().enumerate().map(|(i, account)| (i as Owner, account));
+        let givers = accounts.filter(|&(i, a)| a.unclaimed.len > 0 && (i == NOBODY || may_give(i, a)));
+        givers.max_by_key(|&(i, account)| (i == NOBODY, account.used)).map(|(i, _)| i)
+    }
+
+    /// Makes `cost` free on disk, or evicts nothing.
+    fn free_disk(&mut self, owner: Owner, cost: u64, own_too: bool, evict: &mut Vec<FileId>) -> bool {
+        let level = self.disk_used(owner).saturating_add(cost.saturating_mul(2));
+        let givable = |(i, account): (usize, &Account)| match i as Owner {
+            NOBODY => account.unclaimed.cost,
+            i if i == owner => account.unclaimed.cost * u64::from(own_too),
+            _ => account.unclaimed.cost.min(account.used.saturating_sub(level)),
+        };
+        let spare: u64 = self.accounts.iter().enumerate().map(givable).sum();
+        if cost > self.disk_budget.saturating_sub(self.disk_bytes - spare) {
+            return false;
+        }
+        while self.disk_bytes + cost > self.disk_budget {
+            let giver = self.richest(|i, account| i != owner && account.used > level).unwrap_or(owner);
+            let Some(victim) = self.evict_from(Some(giver)) else { break };
+            evict.push(victim);
+        }
+        true
+    }
+
+    fn free_window(&mut self, cost: u64, evict: &mut Vec<FileId>) -> bool {
+        if cost > self.memory_budget.saturating_sub(self.memory_bytes - self.window.cost) {
+            return false;
+        }
+        while self.memory_bytes + cost > self.memory_budget
+            && let Some(victim) = self.evict_from(None)
+        {
+            evict.push(victim);
+        }
+        true
+    }
+
+    /// Evicts one file from an account on disk, or from the window.
+    fn evict_from(&mut self, owner: Option<Owner>) -> Option<FileId> {
+        let (queue, from, grace) = match owner.map(|owner| &self.accounts[usize::from(owner)]) {
+            None => (self.window, End::Oldest, 0),
+            Some(account) if account.policy == Policy::Recency => (account.unclaimed, End::Oldest, 0),
+            Some(account) => (account.unclaimed, End::Newest, GRACE_FILES.min(account.unclaimed.len / 16)),
+        };
+        let entries = || queue.iter(&self.slab, from).map(|slot| self.slab[slot as usize]);
+        let closed = |entry: &Entry| self.state(entry.file).handles == 0;
+        let victim = entries().skip(grace as usize).take(MAX_OPEN_SKIPS).find(closed).or(entries().next())?;
+        self.wasted += u64::from(victim.unread);
+        self.forget(victim.file);
+        Some(victim.file)
+    }
+
+    /// Evicts what no longer fits, claimed files last.
+    fn shrink(&mut self) {
+        while self.disk_bytes > self.disk_budget
+            && let Some(victim) = self.richest(|_, _| true).and_then(|giver| self.evict_from(Some(giver)))
+        {
+            self.evictions.push(victim);
+        }
+        while self.memory_bytes > self.memory_budget
+            && let Some(victim) = self.evict_from(None)
+        {
+            self.evictions.push(victim);
+        }
+        for slot in 0..self.slab.len() {
+            let disk_over = self.disk_bytes > self.disk_budget.max(self.pinned_bytes);
+            let memory_over = self.memory_bytes > self.memory_budget;
+            if !disk_over && !memory_over {
+                break;
+            }
+            let Entry { file, tier, pinned, .. } = self.slab[slot];
+            let over = if tier == Tier::Disk { disk_over } else { memory_over };
+            if over && !pinned && self.state(file).slot as usize == slot {
+                self.forget(file);
+                self.evictions.push(file);
+            }
+        }
+    }
+
+    pub fn take_evictions(&mut self) -> Vec<FileId> {
+        std::mem::take(&mut self.evictions)
+    }
+}
