@@ -1,1 +1,26 @@
-//! What the whole-system tests share.
+//! The harness of the whole-system tests: real mounts of the real binary, bounded in time.
+//!
+//! ```no_run
+//! use foreread_tests::Site;
+//!
+//! let site = Site::remote();
+//! site.put("a/file", b"bytes");
+//! let mount = site.mount(&["--cache-size", "64MiB"]);
+//! assert_eq!(mount.read("a/file"), b"bytes");
+//! assert_eq!(mount.total("opens"), 1);
+//! ```
+//!
+//! A [`Site`] and a [`Mount`] unmount and clean up when dropped, also in a failing test.
+
+mod binary;
+mod data;
+mod mount;
+mod site;
+mod wait;
+
+pub use binary::{binary, foreread, run, succeed};
+pub use data::{KIB, MIB, Mapping, Random, assert_same, bytes, errno, names, read_all};
+pub use foreread_slowfs::{Behaviour, Nas};
+pub use mount::{Mount, is_mounted};
+pub use site::{Site, both_ways};
+pub use wait::{PATIENCE, eventually};

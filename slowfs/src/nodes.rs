@@ -1,0 +1,132 @@
+//! Maps the kernel's inodes and handles to files of the backing directory.
+//!
+//! An inode has the backing file's number, and is found again through the names that it was seen under, so
+//! that a large dataset costs no descriptors. Entries go when the kernel forgets or releases them.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use fuser::{FileAttr, FileHandle, FileType, Generation, INodeNo};
+
+/// Renames behind the mount can leave the recorded parents in a cycle.
+const MAX_DEPTH: u32 = 256;
+
+pub type Listing = Vec<(INodeNo, FileType, OsString)>;
+
+#[derive(Default)]
+struct Node {
+    names: Vec<(INodeNo, OsString)>,
+    lookups: u64,
+}
+
+pub struct Nodes {
+    backing: PathBuf,
+    nodes: HashMap<INodeNo, Node>,
+    files: HashMap<FileHandle, (INodeNo, Arc<File>)>,
+    pub listings: HashMap<FileHandle, Arc<Listing>>,
+    handles_issued: u64,
+}
+
+impl Nodes {
+    pub fn new(backing: PathBuf) -> Nodes {
+        let (nodes, files, listings) = Default::default();
+        Nodes { backing, nodes, files, listings, handles_issued: 0 }
+    }
+
+    /// Where the inode is now. An open file stays reachable after its last name has gone.
+    pub fn find(&self, inode: INodeNo) -> io::Result<(PathBuf, Metadata)> {
+        if let Some(found) = self.find_by_name(inode, MAX_DEPTH) {
+            return Ok(found);
+        }
+        let (_, file) = self.files.values().find(|(of, _)| *of == inode).ok_or(rustix::io::Errno::STALE)?;
+        Ok((format!("/proc/thread-self/fd/{}", file.as_raw_fd()).into(), file.metadata()?))
+    }
+
+    fn find_by_name(&self, inode: INodeNo, depth: u32) -> Option<(PathBuf, Metadata)> {
+        if inode == INodeNo::ROOT {
+            return Some((self.backing.clone(), fs::metadata(&self.backing).ok()?));
+        }
+        self.nodes.get(&inode)?.names.iter().rev().find_map(|(parent, name)| {
+            let path = self.find_by_name(*parent, depth.checked_sub(1)?)?.0.join(name);
+            let metadata = fs::symlink_metadata(&path).ok()?;
+            (metadata.ino() == inode.0).then_some((path, metadata))
+        })
+    }
+
+    /// Records a name of the inode. `lookups` is how many references the kernel takes with it.
+    pub fn name(&mut self, metadata: &Metadata, parent: INodeNo, name: &OsStr, lookups: u64) {
+        let node = self.nodes.entry(INodeNo(metadata.ino())).or_default();
+        node.lookups += lookups;
+        if metadata.is_dir() || metadata.nlink() == 1 {
+            node.names.clear();
+        }
+        node.names.retain(|(p, n)| (*p, n.as_os_str()) != (parent, name));
+        node.names.push((parent, name.to_owned()));
+    }
+
+    pub fn forget(&mut self, inode: INodeNo, lookups: u64) {
+        if let Some(node) = self.nodes.get_mut(&inode) {
+            node.lookups = node.lookups.saturating_sub(lookups);
+            if node.lookups == 0 {
+                self.nodes.remove(&inode);
+            }
+        }
+    }
+
+    pub fn new_handle(&mut self) -> FileHandle {
+        self.handles_issued += 1;
+        FileHandle(self.handles_issued)
+    }
+
+    pub fn open(&mut self, inode: INodeNo, file: File) -> FileHandle {
+        let handle = self.new_handle();
+        self.files.insert(handle, (inode, Arc::new(file)));
+        handle
+    }
+
+    pub fn file(&self, handle: FileHandle) -> io::Result<Arc<File>> {
+        Ok(self.files.get(&handle).ok_or(rustix::io::Errno::BADF)?.1.clone())
+    }
+
+    pub fn release(&mut self, handle: FileHandle) {
+        self.files.remove(&handle);
+    }
+
+    pub fn release_all(&mut self) {
+        self.files.clear();
+    }
+}
+
+/// Tells a new file from an earlier one that had its inode number.
+pub fn generation(metadata: &Metadata) -> Generation {
+    let born = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    Generation(born.map_or(0, |age| u64::from(age.as_nanos() as u32)))
+}
+
+pub fn attributes(inode: INodeNo, metadata: &Metadata) -> FileAttr {
+    let changed = std::time::Duration::new(metadata.ctime().max(0) as u64, metadata.ctime_nsec() as u32);
+    FileAttr {
+        ino: inode,
+        size: metadata.len(),
+        blocks: metadata.blocks(),
+        atime: metadata.accessed().unwrap_or(UNIX_EPOCH),
+        mtime: metadata.modified().unwrap_or(UNIX_EPOCH),
+        ctime: UNIX_EPOCH + changed,
+        crtime: UNIX_EPOCH,
+        kind: FileType::from_std(metadata.file_type()).unwrap_or(FileType::RegularFile),
+        perm: (metadata.mode() & 0o7777) as u16,
+        nlink: metadata.nlink() as u32,
+        uid: metadata.uid(),
+        gid: metadata.gid(),
+        rdev: metadata.rdev() as u32,
+        blksize: metadata.blksize() as u32,
+        flags: 0,
+    }
+}

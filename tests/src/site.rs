@@ -1,0 +1,160 @@
+//! The directories of one test: a source, a mount point and a cache.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{env, thread};
+
+use foreread_slowfs::{Behaviour, Nas, detach};
+use tempfile::TempDir;
+
+use crate::mount::{Mount, mounts};
+use crate::{bytes, foreread};
+
+/// How long the NFS client of `tests/guest` may show old attributes: its `actimeo`, and a margin.
+const NFS_LAG: Duration = Duration::from_millis(1200);
+
+pub struct Site {
+    /// The files as the NAS's own host sees them. A change here is one made behind the mount.
+    pub backing: PathBuf,
+    /// What foreread mounts.
+    pub source: PathBuf,
+    pub mountpoint: PathBuf,
+    pub cache: PathBuf,
+    pub passthrough: bool,
+    /// A mount that lives longer is killed, which fails whatever waits on it.
+    pub time_limit: Duration,
+    nas: Option<Nas>,
+    export: Option<TempDir>,
+    root: TempDir,
+}
+
+/// A fresh site with kernel passthrough allowed, and then one without.
+pub fn both_ways(make: impl Fn() -> Site) -> impl Iterator<Item = Site> {
+    [true, false].into_iter().map(move |passthrough| {
+        println!("passthrough allowed: {passthrough}");
+        let mut site = make();
+        site.passthrough = passthrough;
+        site
+    })
+}
+
+impl Site {
+    /// The source is a plain directory.
+    pub fn local() -> Site {
+        let root = open_directory(&env::temp_dir().canonicalize().unwrap());
+        let [backing, mountpoint, cache] = ["backing", "mount", "cache"].map(|name| root.path().join(name));
+        fs::create_dir(&backing).unwrap();
+        fs::create_dir(&mountpoint).unwrap();
+        let (source, time_limit) = (backing.clone(), Duration::from_secs(300));
+        Site {
+            backing,
+            source,
+            mountpoint,
+            cache,
+            passthrough: true,
+            time_limit,
+            nas: None,
+            export: None,
+            root,
+        }
+    }
+
+    /// The source is the slow file system, to be steered through [`Site::nas`].
+    pub fn slow(behaviour: Behaviour) -> Site {
+        let mut site = Site::local();
+        site.source = site.scratch("nas");
+        fs::create_dir(&site.source).unwrap();
+        let nas = Nas::mount(&site.backing, &site.source, behaviour);
+        site.nas = Some(nas.expect("cannot mount: the tests need /dev/fuse, and root or fusermount3"));
+        site
+    }
+
+    /// The source sends no notice of changes. It is the slow file system at no cost, or real NFS where
+    /// `$TEST_NFS_EXPORT` is mounted at `$TEST_NFS_MOUNT`.
+    pub fn remote() -> Site {
+        let (Some(export), Some(mount)) = (env::var_os("TEST_NFS_EXPORT"), env::var_os("TEST_NFS_MOUNT"))
+        else {
+            return Site::slow(Behaviour::default());
+        };
+        let (mut site, export) = (Site::local(), open_directory(export.as_ref()));
+        site.backing = export.path().to_owned();
+        site.source = Path::new(&mount).join(export.path().file_name().unwrap());
+        site.export = Some(export);
+        site
+    }
+
+    pub fn nas(&self) -> &Nas {
+        self.nas.as_ref().expect("only a Site::slow has a NAS to steer")
+    }
+
+    /// A path for the test's own use, outside the source, the mount and the cache.
+    pub fn scratch(&self, name: &str) -> PathBuf {
+        self.root.path().join(name)
+    }
+
+    /// A path behind the mount.
+    pub fn behind(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.backing.join(name)
+    }
+
+    /// Writes a file behind the mount, in place if it exists, and makes its directories.
+    pub fn put(&self, name: impl AsRef<Path>, contents: &[u8]) {
+        let path = self.behind(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    /// Makes files whose names sort by number. File `i` holds `bytes(i, size)`.
+    pub fn dataset(&self, directory: &str, files: usize, size: usize) -> Vec<PathBuf> {
+        let names: Vec<_> = (0..files).map(|i| Path::new(directory).join(format!("{i:06}.jpg"))).collect();
+        for (i, name) in names.iter().enumerate() {
+            self.put(name, &bytes(i as u64, size));
+        }
+        names
+    }
+
+    /// Sleeps until a change made behind a mount with this TTL must show.
+    pub fn outwait(&self, ttl: Duration) {
+        let lag = if self.export.is_some() { NFS_LAG } else { Duration::ZERO };
+        // The kernel rounds its own timeouts up to a clock tick.
+        thread::sleep(lag + ttl + Duration::from_millis(30));
+    }
+
+    /// `foreread mount` for this site, not yet started.
+    pub fn mount_command(&self, flags: &[&str]) -> Command {
+        let mut command = foreread();
+        command.arg("mount").args([&self.source, &self.mountpoint]).arg("--cache-dir").arg(&self.cache);
+        command.args((!self.passthrough).then_some("--no-passthrough")).args(flags);
+        command
+    }
+
+    #[track_caller]
+    pub fn mount(&self, flags: &[&str]) -> Mount<'_> {
+        Mount::start(self, self.mount_command(flags))
+    }
+
+    pub(crate) fn heal(&self) {
+        if let Some(nas) = &self.nas {
+            nas.heal();
+        }
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        self.nas = None;
+        for left in mounts().iter().rev().filter(|path| path.starts_with(self.root.path())) {
+            detach(left);
+        }
+    }
+}
+
+/// Other users can enter it, for the tests of access.
+fn open_directory(parent: &Path) -> TempDir {
+    let directory = tempfile::Builder::new().prefix("foreread-").tempdir_in(parent).unwrap();
+    fs::set_permissions(directory.path(), Permissions::from_mode(0o755)).unwrap();
+    directory
+}
