@@ -1,0 +1,427 @@
+//! Turns each request into a call of the [`FileSystem`], and its result into the reply.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use fuser::{
+    AccessFlags, BsdFileFlags, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
+    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs,
+    ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+};
+
+use crate::runner::{Answer, Runner};
+use crate::{
+    BackingId, Call, DirPosition, Errno, Error, FileSystem, Kernel, Lock, NewMode, NewNode, SetAttr, convert,
+};
+
+/// The sizes of the shortest directory entries, without and with attributes.
+const SHORTEST_ENTRY: (usize, usize) = (32, 160);
+
+pub(crate) struct Dispatch<F> {
+    runner: Runner<F>,
+    features: InitFlags,
+}
+
+impl<F: FileSystem> Dispatch<F> {
+    pub fn new(fs: Arc<F>, kernel: Arc<Kernel>, has_lost_requests: bool) -> Self {
+        Dispatch { features: kernel.features, runner: Runner::new(fs, kernel, has_lost_requests) }
+    }
+
+    /// Direct I/O is faster than the page cache, and holds no second copy. Before Linux 6.6 it cannot be
+    /// mapped shared.
+    fn served_mode(&self) -> FopenFlags {
+        match self.features.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) {
+            true => FopenFlags::FOPEN_DIRECT_IO,
+            false => FopenFlags::empty(),
+        }
+    }
+
+    fn make(&self, req: &Request, dir: INodeNo, name: &OsStr, node: NewNode, reply: ReplyEntry) {
+        let name = convert::name(dir, name);
+        self.runner.run(req, reply, move |fs, call| fs.make(call, &name, &node), send_entry);
+    }
+
+    fn xattr(&self, req: &Request, ino: INodeNo, name: Option<Box<[u8]>>, room: u32, reply: ReplyXattr) {
+        let send = move |reply: ReplyXattr, _: &Call, value: Vec<u8>| match room as usize {
+            0 => reply.size(value.len() as u32),
+            room if room < value.len() => reply.fail(Errno::RANGE),
+            _ => reply.data(&value),
+        };
+        self.runner.run(req, reply, move |fs, call| fs.get_xattr(call, ino.0, name.as_deref()), send);
+    }
+}
+
+fn send_ok(reply: ReplyEmpty, _: &Call, (): ()) {
+    reply.ok();
+}
+
+fn send_entry(reply: ReplyEntry, _: &Call, entry: crate::Entry) {
+    reply.entry_with_ttls(&entry.attr_ttl, &entry.name_ttl, &convert::attr(&entry.attr), Generation(0));
+}
+
+fn send_attr(reply: ReplyAttr, _: &Call, entry: crate::Entry) {
+    reply.attr(&entry.attr_ttl, &convert::attr(&entry.attr));
+}
+
+fn send_data(reply: ReplyData, _: &Call, data: bytes::Bytes) {
+    reply.data(&data);
+}
+
+impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        crate::mount::request(config, crate::mount::wanted_features() | InitFlags::FUSE_PASSTHROUGH);
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, request: RequestId) -> Result<(), fuser::Errno> {
+        if self.runner.interrupt(request) { Ok(()) } else { Err(fuser::Errno::EAGAIN) }
+    }
+
+    fn lookup(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let name = convert::name(dir, name);
+        self.runner.run(req, reply, move |fs, call| fs.lookup(call, &name), send_entry);
+    }
+
+    fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        self.runner.run(req, reply, move |fs, call| fs.get_attr(call, ino.0), send_attr);
+    }
+
+    fn setattr(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        mode: Option<u32>,
+        uid: Option<u32>,
+        gid: Option<u32>,
+        size: Option<u64>,
+        atime: Option<TimeOrNow>,
+        mtime: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        fh: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _: bool,
+        reply: ReplyAttr,
+    ) {
+        let (atime, mtime) = (atime.map(convert::set_time), mtime.map(convert::set_time));
+        let change = SetAttr { handle: fh.map(|fh| fh.0), mode, uid, gid, size, atime, mtime };
+        self.runner.run(req, reply, move |fs, call| fs.set_attr(call, ino.0, &change), send_attr);
+    }
+
+    fn access(&self, req: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        self.runner.run(req, reply, move |fs, call| fs.access(call, ino.0, mask.bits() as u32), send_ok);
+    }
+
+    fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
+        self.runner.run(req, reply, move |fs, call| fs.read_link(call, ino.0), send_data);
+    }
+
+    fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {
+        let send = |reply: ReplyStatfs, _: &Call, s: crate::StatVfs| {
+            let (block, name_max, fragment) = (s.f_bsize as u32, s.f_namemax as u32, s.f_frsize as u32);
+            reply.statfs(s.f_blocks, s.f_bfree, s.f_bavail, s.f_files, s.f_ffree, block, name_max, fragment);
+        };
+        self.runner.run(req, reply, |fs, call| fs.stat_fs(call), send);
+    }
+
+    fn mknod(
+        &self,
+        req: &Request,
+        dir: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        rdev: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(req, dir, name, NewNode::Special { mode: NewMode { mode, umask }, rdev }, reply);
+    }
+
+    fn mkdir(
+        &self,
+        req: &Request,
+        dir: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        _: Owner,
+        reply: ReplyEntry,
+    ) {
+        self.make(req, dir, name, NewNode::Dir(NewMode { mode, umask }), reply);
+    }
+
+    fn symlink(&self, req: &Request, dir: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        self.make(req, dir, name, NewNode::Symlink(target.as_os_str().as_bytes().into()), reply);
+    }
+
+    fn link(&self, req: &Request, ino: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        self.make(req, dir, name, NewNode::Link(ino.0), reply);
+    }
+
+    fn unlink(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = convert::name(dir, name);
+        self.runner.run(req, reply, move |fs, call| fs.remove(call, &name, false), send_ok);
+    }
+
+    fn rmdir(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = convert::name(dir, name);
+        self.runner.run(req, reply, move |fs, call| fs.remove(call, &name, true), send_ok);
+    }
+
+    fn rename(
+        &self,
+        req: &Request,
+        dir: INodeNo,
+        name: &OsStr,
+        new_dir: INodeNo,
+        new_name: &OsStr,
+        flags: RenameFlags,
+        _: Option<Owner>,
+        reply: ReplyEmpty,
+    ) {
+        let (from, to) = (convert::name(dir, name), convert::name(new_dir, new_name));
+        self.runner.run(req, reply, move |fs, call| fs.rename(call, &from, &to, flags.bits()), send_ok);
+    }
+
+    fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let mut mode = self.served_mode();
+        mode.set(FopenFlags::FOPEN_NOFLUSH, flags.0 & libc::O_ACCMODE == libc::O_RDONLY);
+        let send = move |reply: ReplyOpen, call: &Call, backing: Option<BackingId>| match backing {
+            None => reply.opened(FileHandle(call.id), mode),
+            Some(BackingId(id)) => {
+                // SAFETY: the file system keeps the id open until the inode's last release, and `into_raw`
+                // keeps fuser from closing it.
+                let backing = unsafe { reply.wrap_backing(id) };
+                reply.opened_passthrough(FileHandle(call.id), FopenFlags::FOPEN_NOFLUSH, &backing);
+                backing.into_raw();
+            }
+        };
+        self.runner.run(req, reply, move |fs, call| fs.open(call, ino.0, flags.0 as u32), send);
+    }
+
+    fn create(
+        &self,
+        req: &Request,
+        dir: INodeNo,
+        name: &OsStr,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let (name, mode, served) = (convert::name(dir, name), NewMode { mode, umask }, self.served_mode());
+        let send = move |reply: ReplyCreate, call: &Call, entry: crate::Entry| {
+            let (attr, handle) = (convert::attr(&entry.attr), FileHandle(call.id));
+            reply.created_with_ttls(&entry.attr_ttl, &entry.name_ttl, &attr, Generation(0), handle, served);
+        };
+        self.runner.run(req, reply, move |fs, call| fs.create(call, &name, flags as u32, mode), send);
+    }
+
+    fn read(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        len: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        self.runner.run(req, reply, move |fs, call| fs.read(call, fh.0, offset, len), send_data);
+    }
+
+    fn write(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        data: &[u8],
+        kind: WriteFlags,
+        flags: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        // A mapping's pages are written through any handle, even one that appends.
+        let append = flags.0 & libc::O_APPEND != 0 && !kind.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let data = data.to_vec();
+        let send = |reply: ReplyWrite, _: &Call, written| reply.written(written);
+        self.runner.run(req, reply, move |fs, call| fs.write(call, fh.0, offset, &data, append), send);
+    }
+
+    fn fallocate(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        len: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        self.runner.run(
+            req,
+            reply,
+            move |fs, call| fs.allocate(call, fh.0, offset, len, mode as u32),
+            send_ok,
+        );
+    }
+
+    fn flush(&self, req: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        self.runner.run(req, reply, move |fs, call| fs.flush(call, fh.0), send_ok);
+    }
+
+    fn fsync(&self, req: &Request, ino: INodeNo, fh: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.runner.run(req, reply, move |fs, call| fs.sync(call, ino.0, fh.0, data_only), send_ok);
+    }
+
+    fn fsyncdir(&self, req: &Request, ino: INodeNo, fh: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.runner.run(req, reply, move |fs, call| fs.sync(call, ino.0, fh.0, data_only), send_ok);
+    }
+
+    fn flock(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        _: LockOwner,
+        kind: i32,
+        _: u32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
+        let lock = match kind {
+            libc::F_RDLCK => Lock::Shared,
+            libc::F_WRLCK => Lock::Exclusive,
+            _ => Lock::None,
+        };
+        let attempt = move |fs: &F, call: &Call| match fs.lock(call, fh.0, lock) {
+            Err(Error::Os(Errno::WOULDBLOCK)) if wait => Err(Error::WouldWait),
+            result => result,
+        };
+        self.runner.run_interruptibly(req, reply, attempt, send_ok);
+    }
+
+    fn release(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.runner.run(req, reply, move |fs, call| fs.release(call, fh.0), send_ok);
+    }
+
+    fn releasedir(&self, req: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.runner.run(req, reply, move |fs, call| fs.release(call, fh.0), send_ok);
+    }
+
+    fn opendir(&self, req: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let send = |reply: ReplyOpen, call: &Call, ()| reply.opened(FileHandle(call.id), FopenFlags::empty());
+        self.runner.run(req, reply, move |fs, call| fs.open_dir(call, ino.0), send);
+    }
+
+    fn readdir(&self, req: &Request, ino: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
+        let at = DirPosition { handle: fh.0, offset, most: reply.remaining_capacity() / SHORTEST_ENTRY.0 };
+        let send = |mut reply: ReplyDirectory, _: &Call, entries: Vec<crate::DirEntry>| {
+            for crate::DirEntry { name, next_offset, entry } in entries {
+                let name = OsStr::from_bytes(&name);
+                if reply.add(INodeNo(entry.attr.ino), next_offset, convert::kind(entry.attr.mode), name) {
+                    break;
+                }
+            }
+            reply.ok();
+        };
+        self.runner.run(req, reply, move |fs, call| fs.read_dir(call, ino.0, at, false), send);
+    }
+
+    fn readdirplus(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        fh: FileHandle,
+        offset: u64,
+        reply: ReplyDirectoryPlus,
+    ) {
+        let at = DirPosition { handle: fh.0, offset, most: reply.remaining_capacity() / SHORTEST_ENTRY.1 };
+        let send = |mut reply: ReplyDirectoryPlus, _: &Call, entries: Vec<crate::DirEntry>| {
+            for crate::DirEntry { name, next_offset, entry } in entries {
+                let name = OsStr::from_bytes(&name);
+                let (attr, attr_ttl, name_ttl) = (convert::attr(&entry.attr), entry.attr_ttl, entry.name_ttl);
+                if reply.add_with_ttls(
+                    attr.ino,
+                    next_offset,
+                    name,
+                    &attr_ttl,
+                    &name_ttl,
+                    &attr,
+                    Generation(0),
+                ) {
+                    break;
+                }
+            }
+            reply.ok();
+        };
+        self.runner.run(req, reply, move |fs, call| fs.read_dir(call, ino.0, at, true), send);
+    }
+
+    fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        self.xattr(req, ino, Some(name.as_bytes().into()), room, reply);
+    }
+
+    fn listxattr(&self, req: &Request, ino: INodeNo, room: u32, reply: ReplyXattr) {
+        self.xattr(req, ino, None, room, reply);
+    }
+
+    fn setxattr(
+        &self,
+        req: &Request,
+        ino: INodeNo,
+        name: &OsStr,
+        value: &[u8],
+        flags: i32,
+        _: u32,
+        reply: ReplyEmpty,
+    ) {
+        let (name, value, flags) = (name.as_bytes().to_vec(), value.to_vec(), flags as u32);
+        self.runner.run(
+            req,
+            reply,
+            move |fs, call| fs.set_xattr(call, ino.0, &name, Some(&value), flags),
+            send_ok,
+        );
+    }
+
+    fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let name = name.as_bytes().to_vec();
+        self.runner.run(req, reply, move |fs, call| fs.set_xattr(call, ino.0, &name, None, 0), send_ok);
+    }
+
+    /// Python asks each file that it opens whether it is a terminal.
+    fn ioctl(
+        &self,
+        _: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        _: u32,
+        _: &[u8],
+        _: u32,
+        reply: ReplyIoctl,
+    ) {
+        reply.fail(Errno::NOTTY);
+    }
+}

@@ -1,0 +1,90 @@
+//! Lets a caller that waits for a hung source be killed.
+//!
+//! The kernel reports only a caller's first signal, and then waits for our answer whatever comes. As on a
+//! hard NFS mount, a handled signal must not fail a read, so an interrupted request is watched, and is
+//! answered early only once its caller is dying.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+const WATCH_INTERVAL: Duration = Duration::from_millis(50);
+/// A caller in another pid namespace cannot be examined, so any signal ends its wait after this long.
+const HIDDEN_CALLER_GRACE: Duration = Duration::from_secs(3);
+
+struct Waiting {
+    thread: u32,
+    any_signal_ends_it: bool,
+    interrupted: Option<Instant>,
+    abort: Box<dyn FnOnce() + Send>,
+}
+
+#[derive(Default)]
+pub(crate) struct Interrupts {
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    waiting: HashMap<u64, Waiting>,
+    watching: bool,
+}
+
+impl Interrupts {
+    pub fn begin(&self, id: u64, thread: u32, any_signal_ends_it: bool, abort: Box<dyn FnOnce() + Send>) {
+        let waiting = Waiting { thread, any_signal_ends_it, interrupted: None, abort };
+        self.state.lock().waiting.insert(id, waiting);
+    }
+
+    pub fn end(&self, id: u64) {
+        self.state.lock().waiting.remove(&id);
+    }
+
+    pub fn is_waiting(&self, id: u64) -> bool {
+        self.state.lock().waiting.contains_key(&id)
+    }
+
+    /// False if the request is not known yet.
+    pub fn interrupt(self: &Arc<Self>, id: u64) -> bool {
+        let mut state = self.state.lock();
+        let Some(waiting) = state.waiting.get_mut(&id) else { return false };
+        waiting.interrupted.get_or_insert_with(Instant::now);
+        if !state.watching {
+            let this = self.clone();
+            state.watching = std::thread::Builder::new().spawn(move || this.watch()).is_ok();
+        }
+        true
+    }
+
+    fn watch(&self) {
+        loop {
+            let mut state = self.state.lock();
+            let suspects: Vec<_> = (state.waiting.iter())
+                .filter_map(|(&id, w)| Some((id, w.thread, w.any_signal_ends_it, w.interrupted?)))
+                .collect();
+            if suspects.is_empty() {
+                state.watching = false;
+                return;
+            }
+            drop(state);
+            for (id, thread, any_signal_ends_it, since) in suspects {
+                if any_signal_ends_it || is_dying(thread).unwrap_or(since.elapsed() > HIDDEN_CALLER_GRACE) {
+                    let waiting = self.state.lock().waiting.remove(&id);
+                    waiting.into_iter().for_each(|waiting| (waiting.abort)());
+                }
+            }
+            std::thread::sleep(WATCH_INTERVAL);
+        }
+    }
+}
+
+/// The kernel turns every fatal signal into a pending SIGKILL.
+fn is_dying(thread: u32) -> Option<bool> {
+    let status = std::fs::read(format!("/proc/{thread}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let masks = status.lines().filter_map(|l| l.strip_prefix("SigPnd:").or(l.strip_prefix("ShdPnd:")));
+    let mut masks = masks.filter_map(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    Some(masks.any(|mask| mask & (1 << (libc::SIGKILL - 1)) != 0))
+}

@@ -1,0 +1,125 @@
+//! Takes over a mount, and says to the kernel what is no answer to a request.
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use fuser::{InitFlags, SessionACL};
+
+use crate::dispatch::Dispatch;
+use crate::{Connection, Errno, FileSystem, Ino};
+
+// From linux/fuse.h.
+const INIT: u32 = 26;
+const NOTIFY_INVAL_INODE: i32 = 2;
+const NOTIFY_INVAL_ENTRY: i32 = 3;
+const NOTIFY_RESEND: i32 = 7;
+const EXPIRE_ONLY: u32 = 1;
+const PROTOCOL: (u32, u32) = (7, 36);
+const BACKING_CLOSE: rustix::ioctl::Opcode = rustix::ioctl::opcode::write::<u32>(229, 2);
+/// How many requests back a kernel that cannot resend is searched for unanswered ones.
+const LOST_REQUEST_REACH: u64 = 1 << 18;
+
+/// A file that the kernel reads by itself. It outlives the server, until it is closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BackingId(pub u32);
+
+pub struct Kernel {
+    device: OwnedFd,
+    pub(crate) features: InitFlags,
+}
+
+/// Makes the descriptor `slot` refer to what `target` does.
+pub(crate) fn redirect(slot: BorrowedFd, target: BorrowedFd) -> io::Result<()> {
+    // SAFETY: both descriptors are open, and `slot` stays open and owned by its owner.
+    match unsafe { libc::dup3(target.as_raw_fd(), slot.as_raw_fd(), libc::O_CLOEXEC) } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
+impl Kernel {
+    pub fn new(connection: Connection) -> Kernel {
+        Kernel { device: connection.device, features: InitFlags::from_bits_retain(connection.features) }
+    }
+
+    /// Serves until the mount is gone. With `resumed`, it first recovers what a dead server had read.
+    pub fn serve<F: FileSystem>(self: &Arc<Self>, fs: Arc<F>, resumed: bool) -> io::Result<()> {
+        let mut config = fuser::Config::default();
+        config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16));
+        let resent = resumed && self.features.contains(InitFlags::FUSE_HAS_RESEND);
+        let dispatch = Dispatch::new(fs, self.clone(), resumed && !resent);
+
+        // The kernel has had its handshake, but fuser insists on one. So it gets one from a socket, whose
+        // descriptor then becomes the device's.
+        let (mut ours, theirs) = UnixStream::pair()?;
+        ours.write_all(&self.init_request())?;
+        let session = fuser::Session::from_fd(dispatch, theirs.into(), SessionACL::All, config)?;
+        redirect(session.as_fd(), self.device.as_fd())?;
+        if resent {
+            self.send(NOTIFY_RESEND, 0, &[])?;
+        }
+        session.run()
+    }
+
+    fn init_request(&self) -> Vec<u8> {
+        let flags = (self.features | InitFlags::FUSE_INIT_EXT).bits();
+        // A header of ten words, whose third is the request's id, and a body of sixteen.
+        let mut words = [0u32; 26];
+        words[..3].copy_from_slice(&[26 * 4, INIT, 2]);
+        words[10..15].copy_from_slice(&[
+            PROTOCOL.0,
+            PROTOCOL.1,
+            128 << 10,
+            flags as u32,
+            (flags >> 32) as u32,
+        ]);
+        words.iter().flat_map(|word| word.to_ne_bytes()).collect()
+    }
+
+    fn send(&self, code: i32, request: u64, body: &[&[u8]]) -> rustix::io::Result<()> {
+        let body = body.concat();
+        let len = 16 + body.len() as u32;
+        let message = [&len.to_ne_bytes()[..], &code.to_ne_bytes(), &request.to_ne_bytes(), &body].concat();
+        rustix::io::write(&self.device, &message).map(drop)
+    }
+
+    /// Before Linux 6.9, the requests that a dead server had read would hang for ever. Their ids lie below
+    /// that of the first new request. ESTALE makes the kernel repeat those that name a path.
+    pub(crate) fn fail_requests_before(&self, first: u64) {
+        for request in (1..first / 2).rev().take(LOST_REQUEST_REACH as usize) {
+            let _ = self.send(-Errno::STALE.raw_os_error(), request * 2, &[]);
+        }
+    }
+
+    pub fn offers_passthrough(&self) -> bool {
+        self.features.contains(InitFlags::FUSE_PASSTHROUGH)
+    }
+
+    pub fn open_backing(&self, file: impl AsFd) -> io::Result<BackingId> {
+        fuser::BackingId::create_raw(&self.device, file).map(BackingId)
+    }
+
+    pub fn close_backing(&self, id: BackingId) {
+        // SAFETY: this ioctl reads one `u32`, as its opcode says.
+        let _ = unsafe {
+            rustix::ioctl::ioctl(&self.device, rustix::ioctl::Setter::<BACKING_CLOSE, u32>::new(id.0))
+        };
+    }
+
+    /// Makes the kernel ask for the attributes again. It is safe within an operation.
+    pub fn forget_attrs(&self, ino: Ino) {
+        let no_pages = [(-1i64).to_ne_bytes(), 0i64.to_ne_bytes()].concat();
+        let _ = self.send(NOTIFY_INVAL_INODE, 0, &[&ino.to_ne_bytes(), &no_pages]);
+    }
+
+    /// Makes the kernel look the name up again. It takes the directory's lock, so an operation must never
+    /// wait for it.
+    pub fn forget_name(&self, dir: Ino, name: &[u8]) {
+        let flags = if self.features.contains(InitFlags::FUSE_HAS_EXPIRE_ONLY) { EXPIRE_ONLY } else { 0 };
+        let len = name.len() as u32;
+        let body = [&dir.to_ne_bytes()[..], &len.to_ne_bytes(), &flags.to_ne_bytes(), name, &[0]];
+        let _ = self.send(NOTIFY_INVAL_ENTRY, 0, &body);
+    }
+}
