@@ -1,40 +1,31 @@
 //! Index: which list of files a job is reading.
-#![allow(unused_variables)]
+//!
+//! A loader makes its list from directory listings or from a manifest. Both passed through the mount, so
+//! the list can be made again. The opens alone seldom tell which rule the loader used, so this module
+//! offers each distinct list that holds them, and the search for an order picks the one that predicts.
+
+mod companion;
+mod listing;
+mod manifest;
+mod names;
+mod resolve;
+mod samples;
+#[cfg(test)]
+mod tests;
+
+pub use companion::{Companion, CompanionRule};
+pub use listing::from_listings;
+pub use manifest::{Column, Manifest, PassedOver};
+pub use resolve::from_manifest;
 
 use crate::FileId;
-use crate::tree::Tree;
 
-/// The text columns of a file that may list a dataset, with the rows in the order that a loader uses.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Manifest {
-    pub columns: Vec<Column>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Column {
-    /// For `status`: "column filename", "images by id".
-    pub label: String,
-    /// One cell for each row, each ended by a NUL.
-    pub cells: Vec<u8>,
-}
-
-/// Why a file was not taken as a manifest, as a clause for `status`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PassedOver(pub String);
-
-impl Manifest {
-    /// Larger files are passed over unread.
-    pub const MAX_BYTES: u64 = 512 << 20;
-
-    /// Whether a file with this name is worth parsing.
-    pub fn is_likely_name(name: &[u8]) -> bool {
-        false
-    }
-
-    pub fn parse(name: &[u8], bytes: u64, content: impl std::io::Read) -> Result<Manifest, PassedOver> {
-        Err(PassedOver("it lists no files".into()))
-    }
-}
+/// Each list multiplies the cost of a seed search.
+const MAX_LISTS: usize = 16;
+/// Positions in all the lists of one answer, which makes 32 MiB. The likeliest two lists are exempt.
+const MAX_POSITIONS: usize = 8 << 20;
+/// Directories asked for in one answer.
+const MAX_UNLISTED: usize = 4096;
 
 /// A candidate for the job's list: position `i` is the dataset's item `i`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,45 +34,51 @@ pub struct FileList {
     pub label: String,
     /// The deepest directory that holds every file.
     pub root: FileId,
+    /// A manifest may name a file more than once.
     pub files: Vec<FileId>,
+}
+
+impl FileList {
+    /// The list of a loader that dropped a few files, given what it opened in a whole epoch. `None` if it
+    /// opened every file, or left out more than a tenth: that is a split or a rank's share.
+    pub fn without_unread(&self, was_opened: impl Fn(FileId) -> bool) -> Option<FileList> {
+        let files: Vec<FileId> = self.files.iter().copied().filter(|&file| was_opened(file)).collect();
+        let dropped = self.files.len() - files.len();
+        (1..=self.files.len() / 10).contains(&dropped).then(|| FileList {
+            label: format!("{}, less {dropped} unread", self.label),
+            root: self.root,
+            files,
+        })
+    }
 }
 
 #[derive(Debug, Default)]
 pub struct Candidates {
-    /// Distinct lists that hold the opened files, the likeliest first.
+    /// Distinct lists that hold the opened files, strays and companions aside, the likeliest first.
     pub lists: Vec<FileList>,
     /// Directories whose listings would yield more. Ask again once they are known.
     pub unlisted: Vec<FileId>,
+    /// Manifests that would yield more, though the job may only have written them.
+    pub unread: Vec<FileId>,
 }
 
-/// The lists that known loaders would make from the directories that a reader listed (`walked`).
-pub fn from_listings(tree: &Tree, walked: &dyn Fn(FileId) -> bool, opened: &[FileId]) -> Candidates {
-    Candidates::default()
-}
-
-/// The lists in the manifest `file`, with the path column and base directory that fit `opened`.
-pub fn from_manifest(tree: &Tree, file: FileId, manifest: &Manifest, opened: &[FileId]) -> Candidates {
-    Candidates::default()
-}
-
-/// How to get from a sample to a file that is opened with it: a label, a caption, a mask.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct CompanionRule {}
-
-pub enum Companion {
-    File(FileId),
-    /// This directory must be listed first.
-    Unlisted(FileId),
-    Missing,
-}
-
-impl CompanionRule {
-    /// The rule that leads from `sample` to `other`, if their paths are alike.
-    pub fn between(tree: &Tree, sample: FileId, other: FileId) -> Option<CompanionRule> {
-        None
+impl Candidates {
+    fn has_room_for(&self, files: usize) -> bool {
+        let positions: usize = self.lists.iter().map(|list| list.files.len()).sum();
+        self.lists.len() < 2 || (self.lists.len() < MAX_LISTS && positions + files <= MAX_POSITIONS)
     }
 
-    pub fn apply(&self, tree: &Tree, sample: FileId) -> Companion {
-        Companion::Missing
+    fn offer(&mut self, tree: &crate::tree::Tree, label: String, files: Vec<FileId>) {
+        let is_new = self.lists.iter().all(|list| list.files != files);
+        if files.len() > 1 && is_new && self.has_room_for(files.len()) {
+            self.lists.push(FileList { label, root: samples::common_dir(tree, &files), files });
+        }
+    }
+
+    fn ask_for(&mut self, dirs: impl IntoIterator<Item = FileId>) {
+        self.unlisted.extend(dirs);
+        self.unlisted.sort_unstable();
+        self.unlisted.dedup();
+        self.unlisted.truncate(MAX_UNLISTED);
     }
 }
