@@ -32,9 +32,15 @@ pub enum Companion {
 enum Edit {
     Keep,
     Prepend(Vec<Box<[u8]>>),
-    Insert { words: Vec<Box<[u8]>>, before_last: usize },
+    Insert {
+        words: Vec<Box<[u8]>>,
+        before_last: usize,
+    },
     /// Applies to the last place where `from` occurs.
-    Replace { from: Vec<Box<[u8]>>, to: Vec<Box<[u8]>> },
+    Replace {
+        from: Vec<Box<[u8]>>,
+        to: Vec<Box<[u8]>>,
+    },
 }
 
 impl Edit {
@@ -97,8 +103,12 @@ impl CompanionRule {
             }
         }
         let dirs = Edit::between(&dir_names(tree, sample)?, &dir_names(tree, other)?);
-        (sample != other)
-            .then(|| CompanionRule { dirs, stem: edit, keeps_extension, extension: extension.into() })
+        (sample != other).then(|| CompanionRule {
+            dirs,
+            stem: edit,
+            keeps_extension,
+            extension: extension.into(),
+        })
     }
 
     pub fn apply(&self, tree: &Tree, sample: FileId) -> Companion {

@@ -134,7 +134,7 @@ impl Store {
 
     /// The room on disk that `owner` can have: what the others leave, or else an equal share.
     pub fn disk_share(&self, owner: Owner) -> u64 {
-        let others = self.accounts.iter().enumerate().skip(1).filter(|&(i, _)| i != owner.into());
+        let others = self.accounts.iter().enumerate().skip(1).filter(|&(i, _)| i != usize::from(owner));
         let mut used: Vec<u64> = others.map(|(_, account)| account.used).collect();
         used.sort_unstable_by(|a, b| b.cmp(a));
         let mut left = self.disk_budget.saturating_sub(self.pinned_bytes);

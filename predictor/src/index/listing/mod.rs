@@ -65,7 +65,7 @@ fn seen_walks<'a>(
     let dirs: Vec<FileId> = ids.filter(|&id| tree.kind(id) == Some(Kind::Dir) && walked(id)).collect();
     let mut walks: Vec<Walk> = Vec::new();
     let mut held_below = 0;
-    for (climbed, &(root, held)) in homes.iter().enumerate().take(MAX_CLIMB + 1) {
+    for &(root, held) in homes.iter().take(MAX_CLIMB + 1) {
         let holds_more = held > std::mem::replace(&mut held_below, held);
         if !walked(root) && !holds_more {
             break;
@@ -81,9 +81,7 @@ fn seen_walks<'a>(
         }
         for dirs in choices {
             let walk = Walk::new(tree, root, &dirs);
-            // A directory above that adds no files only changes which of them count as classes.
-            let adds_files = walks.iter().all(|other| other.len() != walk.len());
-            if adds_files || (climbed == 1 && walked(root)) {
+            if walks.iter().all(|other| other.len() != walk.len()) {
                 walks.push(walk);
             }
         }

@@ -18,7 +18,11 @@ const SCRIPT_ARRANGEMENTS: [(&str, Arrangement, usize); 6] = [
     ("sorted paths", Arrangement::Paths(Sort::Bytes), 1),
     ("listing order", Arrangement::FilesFirst { dirs: Sort::Listed, files: Sort::Listed }, 1),
     ("natural order", Arrangement::Paths(Sort::Natural), 3),
-    ("listing order in sorted folders", Arrangement::FilesFirst { dirs: Sort::Bytes, files: Sort::Listed }, 3),
+    (
+        "listing order in sorted folders",
+        Arrangement::FilesFirst { dirs: Sort::Bytes, files: Sort::Listed },
+        3,
+    ),
     ("sorted names in listed folders", Arrangement::FilesFirst { dirs: Sort::Listed, files: Sort::Bytes }, 4),
     ("sorted names in sorted folders", Arrangement::FilesFirst { dirs: Sort::Bytes, files: Sort::Bytes }, 4),
 ];
@@ -96,7 +100,8 @@ pub fn fitting(walk: &Walk, samples: &[FileId]) -> Vec<Rule> {
     }
     let globbed = select(Filter::Script { takes: Takes::Family, skips: Skips::Hidden });
     for sequence in GLOB_SEQUENCES {
-        let pass = |(traits, taken): (&Traits, &Option<usize>)| taken.and(sequence.position(traits.extension));
+        let pass =
+            |(traits, taken): (&Traits, &Option<usize>)| taken.and(sequence.position(traits.extension));
         let passes: Vec<_> = walk.traits().iter().zip(&globbed).map(pass).collect();
         if passes.iter().flatten().min() != passes.iter().flatten().max() {
             let [(_, sorted, _), (_, listed, _), ..] = SCRIPT_ARRANGEMENTS;
@@ -113,7 +118,9 @@ fn typical_traits<'a>(walk: &Walk<'a>, held: &[usize]) -> Vec<Traits<'a>> {
     let kin = Filter::Script { takes: Takes::Family, skips: Skips::Nothing };
     let mut typical: Vec<Traits> = Vec::new();
     for traits in &all {
-        if !typical.contains(traits) && all.iter().filter(|t| kin.takes(t, &[*traits])).count() * 4 > all.len() {
+        if !typical.contains(traits)
+            && all.iter().filter(|t| kin.takes(t, &[*traits])).count() * 4 > all.len()
+        {
             typical.push(*traits);
         }
     }

@@ -174,7 +174,8 @@ impl<'a> Walk<'a> {
     pub fn traits_of(&self, file: FileId) -> Option<usize> {
         let inherited = self.inherited.get(&self.tree.parent(file)?)?;
         let traits = inherited.of_file(self.tree.name(file), self.tree.size(file));
-        let id = self.trait_ids.get(&traits).or_else(|| self.trait_ids.get(&Traits { extension: &[], ..traits }));
+        let id =
+            self.trait_ids.get(&traits).or_else(|| self.trait_ids.get(&Traits { extension: &[], ..traits }));
         id.map(|&id| id as usize)
     }
 
@@ -207,7 +208,9 @@ impl<'a> Walk<'a> {
                     let mut dirs = vec![(Vec::new(), class)];
                     let mut next = 0;
                     while let Some((path, dir)) = dirs.get(next).cloned() {
-                        dirs.extend(dir.subdirs.iter().map(|sub| ([&path, &b"/"[..], sub.name].concat(), sub)));
+                        dirs.extend(
+                            dir.subdirs.iter().map(|sub| ([&path, &b"/"[..], sub.name].concat(), sub)),
+                        );
                         next += 1;
                     }
                     dirs.sort_by(|a, b| a.0.cmp(&b.0));
@@ -222,7 +225,8 @@ impl<'a> Walk<'a> {
         let mut rest = self.files(dir, sort);
         for (key, subdir) in sorted_subdirs(dir, sort, b"/") {
             let before;
-            (before, rest) = rest.split_at(rest.partition_point(|file| sort.key(self.tree.name(file.id)) < key));
+            (before, rest) =
+                rest.split_at(rest.partition_point(|file| sort.key(self.tree.name(file.id)) < key));
             runs.push(before);
             self.by_path(subdir, sort, runs);
         }
@@ -238,7 +242,8 @@ impl<'a> Walk<'a> {
 }
 
 fn sorted_subdirs<'d, 'a>(dir: &'d Dir<'a>, sort: Sort, ending: &[u8]) -> Vec<(Vec<u8>, &'d Dir<'a>)> {
-    let mut keyed: Vec<_> = dir.subdirs.iter().map(|sub| (sort.key(&[sub.name, ending].concat()), sub)).collect();
+    let mut keyed: Vec<_> =
+        dir.subdirs.iter().map(|sub| (sort.key(&[sub.name, ending].concat()), sub)).collect();
     keyed.sort_by(|a, b| a.0.cmp(&b.0));
     keyed
 }

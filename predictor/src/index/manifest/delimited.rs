@@ -1,5 +1,6 @@
 //! Tables with a delimiter, and plain lists with or without labels.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
 
@@ -40,8 +41,8 @@ impl Dialect {
         self.reader(head).into_byte_records().map_while(Result::ok)
     }
 
-    /// How many rows have a field that is just a sample's name, and how many have the commonest width.
-    fn fit(self, head: &[u8]) -> Option<(usize, usize)> {
+    /// Rows with a field that is just a sample's name, then rows of an odd width, then the other rows.
+    fn fit(self, head: &[u8]) -> Option<(usize, Reverse<usize>, usize)> {
         let mut widths: BTreeMap<usize, usize> = BTreeMap::new();
         let mut named = 0;
         for record in self.records(head) {
@@ -49,7 +50,7 @@ impl Dialect {
             named += usize::from(record.iter().any(|field| is_sample_name(field.trim_ascii())));
         }
         let (&width, &rows) = widths.iter().max_by_key(|&(_, rows)| rows)?;
-        (width > 1).then_some((named, rows))
+        (width > 1).then(|| (named, Reverse(widths.values().sum::<usize>() - rows), rows))
     }
 }
 

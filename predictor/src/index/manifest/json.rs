@@ -49,7 +49,9 @@ pub fn read(content: impl Read, budget: &Budget) -> io::Result<Vec<Column>> {
         let top = Value { tables: &mut tables, budget, place: Place::Top, key: &mut Vec::new() };
         top.deserialize(&mut parser).map_err(|error| match error.is_io() {
             true => error.into(),
-            false => refusal(format!("its JSON is broken at line {}, column {}", error.line(), error.column())),
+            false => {
+                refusal(format!("its JSON is broken at line {}, column {}", error.line(), error.column()))
+            }
         })?;
         tables.rows.end_row(budget);
         tables.values += 1;
@@ -77,7 +79,8 @@ fn coco(arrays: &[(String, Vec<Field>)]) -> Option<Vec<Column>> {
     };
     let names = column("images", "file_name").or_else(|| column("images", "coco_url"))?;
     let listed: Vec<(&[u8], &[u8])> = column("images", "id")?.rows().zip(names.rows()).collect();
-    let annotated: HashSet<&[u8]> = column("annotations", "image_id").into_iter().flat_map(Column::rows).collect();
+    let annotated: HashSet<&[u8]> =
+        column("annotations", "image_id").into_iter().flat_map(Column::rows).collect();
     let mut by_id = listed.clone();
     let numeric = by_id.iter().all(|(id, _)| id.iter().all(u8::is_ascii_digit));
     by_id.sort_by_key(|&(id, _)| (if numeric { id.len() } else { 0 }, id));
@@ -104,7 +107,10 @@ enum Place {
     /// The value of one of a top-level object's keys.
     Member,
     /// Inside a row of one of `Tables::arrays`, or else of `Tables::rows`.
-    Row { array: Option<usize>, nesting: usize },
+    Row {
+        array: Option<usize>,
+        nesting: usize,
+    },
 }
 
 /// Visits one value, and files its scalars under `key`.
@@ -167,7 +173,9 @@ impl<'de> DeserializeSeed<'de> for Value<'_> {
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
         match self.place {
-            Place::Row { nesting, .. } if nesting > MAX_NESTING => parser.deserialize_ignored_any(IgnoredAny).map(drop),
+            Place::Row { nesting, .. } if nesting > MAX_NESTING => {
+                parser.deserialize_ignored_any(IgnoredAny).map(drop)
+            }
             _ => parser.deserialize_any(self),
         }
     }
@@ -214,7 +222,8 @@ impl<'de> Visitor<'de> for Value<'_> {
             Place::Row { array, nesting } => {
                 for at in 0..MAX_ITEMS {
                     self.key.extend([b'.', b'0' + at as u8]);
-                    let item = items.next_element_seed(self.at(Place::Row { array, nesting: nesting + 1 }))?;
+                    let item =
+                        items.next_element_seed(self.at(Place::Row { array, nesting: nesting + 1 }))?;
                     self.key.truncate(self.key.len() - 2);
                     if item.is_none() {
                         return Ok(());

@@ -34,9 +34,19 @@ fn argument(opcode: u8) -> Option<Argument> {
         b'X' => Argument::Text(4),
         0x8d => Argument::Text(8),
         b'c' => Argument::Lines(2),
-        b'(' | b')' | b'0'..=b'2' | b'N' | b'R' | b']' | b'a' | b'b' | b'd' | b'e' | b'l' | b's'..=b'u' | b'}' => {
-            Argument::Fixed(0)
-        }
+        b'('
+        | b')'
+        | b'0'..=b'2'
+        | b'N'
+        | b'R'
+        | b']'
+        | b'a'
+        | b'b'
+        | b'd'
+        | b'e'
+        | b'l'
+        | b's'..=b'u'
+        | b'}' => Argument::Fixed(0),
         0x81 | 0x85..=0x89 | 0x8f..=0x94 => Argument::Fixed(0),
         _ => return None,
     })
@@ -68,7 +78,9 @@ pub fn read(content: impl Read, budget: &Budget) -> io::Result<Vec<Column>> {
             None if opcode == STOP => break,
             None => return Err(refusal("it is not a label cache".into())),
             Some(Argument::Fixed(width)) => drop(number(content, width)?),
-            Some(Argument::Counted(width)) => number(content, width).and_then(|count| skip(content, count))?,
+            Some(Argument::Counted(width)) => {
+                number(content, width).and_then(|count| skip(content, count))?
+            }
             Some(Argument::Lines(count)) => {
                 for _ in 0..count {
                     io::BufRead::skip_until(content, b'\n')?;

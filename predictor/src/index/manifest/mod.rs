@@ -45,7 +45,8 @@ pub struct Column {
 impl Column {
     pub fn rows(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = 0;
-        memchr::memchr_iter(0, &self.cells).map(move |end| &self.cells[std::mem::replace(&mut start, end + 1)..end])
+        memchr::memchr_iter(0, &self.cells)
+            .map(move |end| &self.cells[std::mem::replace(&mut start, end + 1)..end])
     }
 
     pub(super) fn push(&mut self, cell: &[u8]) {

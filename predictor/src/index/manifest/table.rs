@@ -50,7 +50,10 @@ impl Table {
     pub fn set(&mut self, key: &[u8], cell: &[u8], budget: &Budget) {
         let at = match self.fields.iter().position(|field| *field.key == *key) {
             Some(at) => at,
-            None if self.rows < PROBE_ROWS && self.fields.len() < MAX_FIELDS && key.len() <= MAX_CELL_BYTES => {
+            None if self.rows < PROBE_ROWS
+                && self.fields.len() < MAX_FIELDS
+                && key.len() <= MAX_CELL_BYTES =>
+            {
                 let column = Column { label: String::new(), cells: vec![0; self.rows] };
                 self.fields.push(Field { key: key.into(), column, rows: self.rows });
                 self.fields.len() - 1
@@ -113,7 +116,8 @@ impl Table {
 
 fn judge(field: &Field) -> Option<Use> {
     let cells: Vec<&[u8]> = field.column.rows().filter(|cell| !cell.is_empty()).collect();
-    let half_are = |test: fn(&[u8]) -> bool| cells.iter().filter(|cell| test(cell)).count() * 2 >= cells.len();
+    let half_are =
+        |test: fn(&[u8]) -> bool| cells.iter().filter(|cell| test(cell)).count() * 2 >= cells.len();
     if cells.len() < 2 {
         None
     } else if half_are(is_sample_name) {

@@ -20,7 +20,10 @@ pub enum Naming {
     /// The script changes the extension, as for features that were computed beforehand.
     OtherExtension,
     /// The script formats a number, as in `f"img_{id:06}.jpg"`.
-    Number { before: Vec<u8>, after: Vec<u8> },
+    Number {
+        before: Vec<u8>,
+        after: Vec<u8>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,7 +96,11 @@ impl<'a> Wanted<'a> {
     fn named_by(&self, text: &[u8], mut found: impl FnMut(usize, &Naming)) {
         self.by_text.get(text).into_iter().flatten().for_each(|(at, naming)| found(*at, naming));
         if text.iter().all(u8::is_ascii_digit) {
-            self.by_number.get(trim_zeros(text)).into_iter().flatten().for_each(|(at, naming)| found(*at, naming));
+            self.by_number
+                .get(trim_zeros(text))
+                .into_iter()
+                .flatten()
+                .for_each(|(at, naming)| found(*at, naming));
         } else if let Some(samples) = self.by_text.get(stem(text)).filter(|_| is_sample_name(text)) {
             let by_stem = samples.iter().filter(|(_, naming)| *naming == Naming::Stem);
             by_stem.for_each(|(at, _)| found(*at, &Naming::OtherExtension));
@@ -108,7 +115,8 @@ impl Fit {
 
     pub fn find(tree: &Tree, column: &Column, samples: &[FileId]) -> Option<Fit> {
         let wanted = Wanted::new(tree, samples);
-        let dirs: Vec<Vec<FileId>> = samples.iter().map(|&file| tree.ancestry(file).skip(1).collect()).collect();
+        let dirs: Vec<Vec<FileId>> =
+            samples.iter().map(|&file| tree.ancestry(file).skip(1).collect()).collect();
         let mut votes: BTreeMap<Naming, BTreeMap<Option<Base>, BTreeSet<usize>>> = BTreeMap::new();
         for cell in column.rows() {
             let text = recoded(cell);

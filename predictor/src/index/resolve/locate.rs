@@ -26,7 +26,8 @@ impl<'a> Speller<'a> {
         let names = || samples.iter().map(|&file| tree.name(file));
         let seen = names().map(|name| name[stem(name).len()..].to_vec());
         let family = names().find_map(|name| names::family(names::extension(name)));
-        let kin = family.into_iter().flat_map(|family| family.0.split(' ')).map(|e| format!(".{e}").into_bytes());
+        let kin =
+            family.into_iter().flat_map(|family| family.0.split(' ')).map(|e| format!(".{e}").into_bytes());
         let mut extensions: Vec<Vec<u8>> = Vec::new();
         for extension in seen.chain(kin) {
             if !extensions.contains(&extension) {
@@ -56,7 +57,12 @@ impl<'a> Speller<'a> {
 }
 
 /// The file of each row, or else the directories that must be listed to tell.
-pub fn rows(tree: &Tree, column: &Column, fit: &Fit, samples: &[FileId]) -> Result<Vec<Option<FileId>>, Vec<FileId>> {
+pub fn rows(
+    tree: &Tree,
+    column: &Column,
+    fit: &Fit,
+    samples: &[FileId],
+) -> Result<Vec<Option<FileId>>, Vec<FileId>> {
     let speller = Speller::new(tree, &fit.naming, samples);
     let Some(base) = fit.base else { return search(tree, column, &speller, samples) };
     let mut unlisted = BTreeSet::new();

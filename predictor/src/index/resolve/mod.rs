@@ -41,7 +41,8 @@ pub fn from_manifest(tree: &Tree, file: FileId, manifest: &Manifest, opened: &[F
         match locate::rows(tree, paths, fit, samples) {
             Err(unlisted) => found.ask_for(unlisted),
             Ok(rows) => {
-                let label = format!("{} {}", String::from_utf8_lossy(tree.name(file)).escape_debug(), column.label);
+                let label =
+                    format!("{} {}", String::from_utf8_lossy(tree.name(file)).escape_debug(), column.label);
                 let lists = readings(tree, &rows, &beside, samples).into_iter();
                 variants.extend(lists.map(|(rank, how, files)| (rank, format!("{label}{how}"), files)));
             }
@@ -55,7 +56,12 @@ pub fn from_manifest(tree: &Tree, file: FileId, manifest: &Manifest, opened: &[F
 }
 
 /// The column with another one before it as its directory, as in `root/label/name`.
-fn with_directories(tree: &Tree, names: &Column, beside: &[&Column], samples: &[FileId]) -> Option<(Column, Fit)> {
+fn with_directories(
+    tree: &Tree,
+    names: &Column,
+    beside: &[&Column],
+    samples: &[FileId],
+) -> Option<(Column, Fit)> {
     beside.iter().find_map(|dirs| {
         let mut paths = Column::default();
         for (dir, name) in dirs.rows().zip(names.rows()) {
@@ -113,7 +119,8 @@ fn readings(
 fn split(rows: &[Option<FileId>], column: &Column, samples: &[FileId]) -> Option<Vec<FileId>> {
     let cells = || rows.iter().zip(column.rows()).filter_map(|(file, cell)| Some(((*file)?, cell)));
     let sampled: hashbrown::HashSet<FileId> = samples.iter().copied().collect();
-    let values: Vec<&[u8]> = cells().filter(|(file, _)| sampled.contains(file)).map(|(_, cell)| cell).collect();
+    let values: Vec<&[u8]> =
+        cells().filter(|(file, _)| sampled.contains(file)).map(|(_, cell)| cell).collect();
     let &value = values.first()?;
     (values.len() >= MIN_SAMPLES_FOR_SPLIT && values.iter().all(|&other| other == value))
         .then(|| cells().filter(|&(_, cell)| cell == value).map(|(file, _)| file).collect())
@@ -128,7 +135,8 @@ fn sorted_by_path(tree: &Tree, files: &[FileId]) -> Vec<FileId> {
             _ => Vec::new(),
         });
     }
-    let mut keyed: Vec<(&[u8], FileId)> = files.iter().map(|&file| (&*dirs[&tree.parent(file)], file)).collect();
+    let mut keyed: Vec<(&[u8], FileId)> =
+        files.iter().map(|&file| (&*dirs[&tree.parent(file)], file)).collect();
     keyed.sort_by(|&(a_dir, a), &(b_dir, b)| match a_dir.iter().zip(b_dir).find(|(x, y)| x != y) {
         Some((x, y)) => x.cmp(y),
         None if a_dir.len() == b_dir.len() => tree.name(a).cmp(tree.name(b)),
