@@ -4,12 +4,18 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use foreread_predictor::Tuning;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, PartialEq)]
+use crate::paths::as_bytes;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
     /// Absolute, with links resolved, as are the other two directories.
+    #[serde(with = "as_bytes")]
     pub source: PathBuf,
+    #[serde(with = "as_bytes")]
     pub mountpoint: PathBuf,
+    #[serde(with = "as_bytes")]
     pub cache_dir: PathBuf,
     pub cache_size: u64,
     pub memory: u64,
@@ -18,6 +24,7 @@ pub struct Config {
     pub read_only: bool,
     pub allow_other: bool,
     pub passthrough: bool,
+    #[serde(with = "as_bytes::optional")]
     pub trace: Option<PathBuf>,
     /// The cache shrinks to leave this much free on its disk.
     pub min_free: u64,
@@ -28,7 +35,7 @@ pub struct Config {
 }
 
 /// Rates are for each second.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub source_bytes: Option<u64>,
     pub source_operations: Option<u64>,
@@ -36,7 +43,7 @@ pub struct Limits {
 }
 
 /// Limits the traffic to the source of one user, one directory, or one user in one directory.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LimitRule {
     pub uid: Option<u32>,
     /// Relative to the mount point.

@@ -1,0 +1,188 @@
+//! Who may use a directory as a cache.
+//!
+//! The cache deletes files, so it takes only a directory that is empty or carries its own tag. The lock is
+//! an flock on the directory itself, which outlasts the directory being emptied by hand.
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::Access;
+use rustix::process::geteuid;
+
+use crate::mount_table::MountTable;
+use crate::paths::{nearest_existing, resolve, shown};
+
+pub const SOCKET_NAME: &str = "control.sock";
+pub const LOG_NAME: &str = "foreread.log";
+const TAG_NAME: &str = "CACHEDIR.TAG";
+
+/// The first line tells backup tools to skip the directory. The second tells it from other programs' caches.
+const TAG_OPENING: &str = "Signature: 8a477f597d28d172789f06886806bc55\n# foreread cache, format ";
+const FORMAT: &str = "1";
+
+/// A mount that was just killed holds the lock a moment longer.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How many mounts of one source get a default directory.
+const DEFAULT_SLOTS: u32 = 64;
+
+/// Refuses a directory that must not become a cache. It changes nothing.
+pub fn inspect(dir: &Path) -> anyhow::Result<()> {
+    let name = shown(dir);
+    let metadata = match fs::metadata(dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return ensure_writable(dir),
+        other => other.map_err(|error| unusable(dir, error))?,
+    };
+    ensure!(metadata.is_dir(), "the cache directory {name} is a file; name a directory with --cache-dir");
+    ensure_writable(dir)?;
+    match read_tag(dir).strip_prefix(TAG_OPENING).and_then(|rest| rest.lines().next()) {
+        Some(FORMAT) => {}
+        Some(_) => bail!(
+            "the cache directory {name} was made by a newer foreread; upgrade, or name another with --cache-dir"
+        ),
+        None => {
+            let mut entries = fs::read_dir(dir).map_err(|error| unusable(dir, error))?.flatten();
+            if let Some(entry) = entries.find(|entry| entry.file_name() != "lost+found") {
+                bail!(
+                    "the cache directory {name} holds files that are not foreread's, such as {}; \
+                     name an empty or new directory with --cache-dir",
+                    shown(entry.file_name().as_ref())
+                );
+            }
+        }
+    }
+    ensure!(
+        metadata.uid() == geteuid().as_raw() && metadata.mode() & libc::S_ISVTX == 0,
+        "the cache directory {name} is shared or belongs to another user, so it cannot be made private; \
+         name a new directory inside it with --cache-dir"
+    );
+    Ok(())
+}
+
+/// Takes a directory that passed [`inspect`]. It is this mount's until every copy of the handle is closed.
+pub fn claim(dir: &Path) -> anyhow::Result<File> {
+    let lock = create(dir).and_then(|()| File::open(dir)).map_err(|error| unusable(dir, error))?;
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    loop {
+        match lock.try_lock() {
+            Ok(()) => break,
+            Err(TryLockError::Error(error)) => return Err(unusable(dir, error)),
+            Err(TryLockError::WouldBlock) if Instant::now() > deadline => return Err(in_use(dir)),
+            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(20)),
+        }
+    }
+    mark(dir).map_err(|error| unusable(dir, error))?;
+    Ok(lock)
+}
+
+/// Makes the directory exist, private and tagged.
+pub fn mark(dir: &Path) -> io::Result<()> {
+    create(dir)?;
+    fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+    if read_tag(dir).starts_with(TAG_OPENING) {
+        return Ok(());
+    }
+    let tag = dir.join(TAG_NAME);
+    let text = format!("{TAG_OPENING}{FORMAT}\n# It holds only copies, and is safe to delete.\n");
+    // Half a tag, left by a full disk, would make the directory look like someone else's.
+    fs::write(&tag, text).inspect_err(|_| drop(fs::remove_file(&tag)))
+}
+
+pub fn is_locked(dir: &Path) -> bool {
+    File::open(dir).is_ok_and(|dir| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// A directory on a local disk that depends only on the source, so that a remount finds its cache warm.
+pub fn default_for(source: &Path, mounts: &MountTable) -> anyhow::Result<PathBuf> {
+    let base = default_base(source, mounts)?;
+    let hash = xxhash_rust::xxh3::xxh3_64(source.as_os_str().as_bytes());
+    let mut slots = (1..=DEFAULT_SLOTS).map(|slot| base.join(format!("{hash:016x}-{slot}")));
+    slots.find(|dir| !is_locked(dir)).context("every default cache directory is in use; pass --cache-dir")
+}
+
+fn default_base(source: &Path, mounts: &MountTable) -> anyhow::Result<PathBuf> {
+    let user = geteuid();
+    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let usual = variable("XDG_CACHE_HOME").or_else(|| match user.is_root() {
+        true => Some("/var/cache".into()),
+        false => variable("HOME").map(|home| home.join(".cache")),
+    });
+    // On a cluster, the home directory is often on the very NAS that is being cached.
+    let usual = usual.and_then(|dir| resolve(&dir.join("foreread")).ok()).filter(|dir| {
+        let remote = mounts.holding(dir).is_some_and(|entry| entry.is_remote());
+        !remote && !dir.starts_with(source) && ensure_writable(dir).is_ok()
+    });
+    if let Some(dir) = usual {
+        return Ok(dir);
+    }
+    let dir = resolve(Path::new("/var/tmp"))?.join(format!("foreread-{}", user.as_raw()));
+    let is_ours = |metadata: fs::Metadata| metadata.is_dir() && metadata.uid() == user.as_raw();
+    ensure!(
+        fs::symlink_metadata(&dir).map_or(true, is_ours),
+        "the default cache directory {} belongs to another user; pass --cache-dir",
+        shown(&dir)
+    );
+    Ok(dir)
+}
+
+fn create(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+fn read_tag(dir: &Path) -> String {
+    let mut text = String::new();
+    let read = File::open(dir.join(TAG_NAME)).and_then(|tag| tag.take(1024).read_to_string(&mut text));
+    read.map(|_| text).unwrap_or_default()
+}
+
+fn ensure_writable(dir: &Path) -> anyhow::Result<()> {
+    rustix::fs::access(nearest_existing(dir), Access::WRITE_OK | Access::EXEC_OK)
+        .map_err(|errno| unusable(dir, errno.into()))
+}
+
+fn unusable(dir: &Path, error: io::Error) -> anyhow::Error {
+    anyhow::anyhow!(
+        "cannot write to the cache directory {}: {error}; name a writable one with --cache-dir",
+        shown(dir)
+    )
+}
+
+fn in_use(dir: &Path) -> anyhow::Error {
+    let holder = MountTable::read().ok().and_then(|mounts| {
+        let entry = mounts.foreread_mounts().find(|entry| entry.cache_dir() == dir)?;
+        Some(format!("the mount at {}", shown(&entry.point)))
+    });
+    anyhow::anyhow!(
+        "the cache directory {} is in use by {}; unmount that, or name another with --cache-dir",
+        shown(dir),
+        holder.as_deref().unwrap_or("another mount")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn inspect_with_tag(text: &str) -> anyhow::Result<()> {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join(TAG_NAME), text).unwrap();
+        fs::create_dir(dir.path().join("objects")).unwrap();
+        inspect(dir.path())
+    }
+
+    #[test]
+    fn only_our_own_tag_makes_a_directory_ours() {
+        let signature = "Signature: 8a477f597d28d172789f06886806bc55\n";
+        inspect_with_tag(&format!("{signature}# foreread cache, format 1\n")).unwrap();
+        let newer = inspect_with_tag(&format!("{signature}# foreread cache, format 12\n")).unwrap_err();
+        assert!(newer.to_string().contains("newer"));
+        let foreign = inspect_with_tag(&format!("{signature}# Made by a compiler.\n")).unwrap_err();
+        assert!(foreign.to_string().contains("not foreread's"));
+    }
+}

@@ -1,0 +1,46 @@
+//! `foreread unmount`.
+
+use std::path::PathBuf;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use clap::Args;
+
+use crate::mount_table::MountTable;
+use crate::paths::shown;
+use crate::{cache_dir, mount};
+
+/// The server's last work is to save the cache's index and the trace.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Args)]
+pub struct UnmountArgs {
+    mountpoint: PathBuf,
+    /// Detach it even while it is in use, and do not wait. Open files keep working until they are closed
+    #[arg(long)]
+    lazy: bool,
+}
+
+impl UnmountArgs {
+    pub fn run(self) -> anyhow::Result<()> {
+        let (entry, path) = MountTable::read()?.find(&self.mountpoint)?;
+        let point = shown(&entry.point);
+        ensure!(path == entry.point, "{} is inside a mount; name its mount point, {point}", shown(&path));
+        mount::detach(&entry.point, self.lazy)?;
+        let deadline = Instant::now() + PATIENCE;
+        while !self.lazy && cache_dir::is_locked(entry.cache_dir()) {
+            // The lock is rightly held if the mount is bound elsewhere too, or a new mount has taken it.
+            if MountTable::read()?.foreread_mounts().any(|other| other.cache_dir() == entry.cache_dir()) {
+                break;
+            }
+            ensure!(
+                Instant::now() < deadline,
+                "{point} is unmounted, but its server still holds {}; stop any container that has the mount",
+                shown(entry.cache_dir())
+            );
+            thread::sleep(Duration::from_millis(10));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! A mount's state in words, shared by `status`, `top` and the summary at unmount.
+
+use std::time::Duration;
+
+use foreread_proto::control::{Status, Stream};
+use foreread_proto::units::{format_count, format_duration, format_rate, format_size};
+
+use crate::control::status::{CAUSES, LIMIT};
+
+pub fn seconds(seconds: f64) -> String {
+    format_duration(Duration::try_from_secs_f64(seconds).unwrap_or_default())
+}
+
+/// Rounded down, so that 100% means all.
+pub fn percent(part: u64, whole: u64) -> String {
+    match (u128::from(part) * 1000).checked_div(whole.into()) {
+        Some(1000) => "100%".into(),
+        Some(tenths) => format!("{}.{}%", tenths / 10, tenths % 10),
+        None => "0%".into(),
+    }
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", format_count(count), if count == 1 { "" } else { "s" })
+}
+
+pub fn heading(status: &Status) -> String {
+    let mut text =
+        format!("{} from {}, up {}", status.mountpoint, status.source, seconds(status.uptime_seconds));
+    if status.restarts > 0 {
+        text += &format!(", {}", counted(status.restarts.into(), "restart"));
+    }
+    text
+}
+
+pub fn reads(status: &Status) -> String {
+    let totals = status.totals.unwrap_or_default();
+    format!(
+        "{}, {} hits, {} late, readers stalled {}",
+        counted(totals.opens, "open"),
+        percent(totals.hits, totals.opens),
+        percent(totals.late, totals.opens),
+        seconds(totals.stalled_seconds)
+    )
+}
+
+pub fn source(status: &Status) -> String {
+    let in_flight = status.plan.as_ref().map_or(0, |plan| plan.fetches_in_flight);
+    format!(
+        "{} latency, {}, {in_flight} in flight, {}",
+        seconds(status.source_latency_seconds),
+        format_rate(status.source_bytes_per_second),
+        traffic(status)
+    )
+}
+
+fn traffic(status: &Status) -> String {
+    let totals = status.totals.unwrap_or_default();
+    let mut text = format!("{} read", format_size(totals.source_bytes_read));
+    if totals.source_bytes_written > 0 {
+        text += &format!(", {} written", format_size(totals.source_bytes_written));
+    }
+    if totals.source_errors > 0 {
+        text += &format!(", {}", counted(totals.source_errors, "error"));
+    }
+    text
+}
+
+pub fn cache(status: &Status) -> String {
+    let (used, pinned) = status.plan.as_ref().map_or((0, 0), |plan| (plan.disk_bytes, plan.pinned_bytes));
+    let files = counted(status.cached_files, "file");
+    let pinned = if pinned > 0 { format!(", {} pinned", format_size(pinned)) } else { String::new() };
+    format!("{} of {}, {files}{pinned}", format_size(used), format_size(status.cache_size))
+}
+
+pub fn memory(status: &Status) -> String {
+    let used = status.plan.as_ref().map_or(0, |plan| plan.memory_bytes);
+    format!("{} of {}", format_size(used), format_size(status.memory))
+}
+
+pub fn dataset(stream: &Stream) -> String {
+    format!("{} ({})", stream.root, counted(stream.files, "file"))
+}
+
+pub fn epoch(stream: &Stream) -> String {
+    let epoch = stream.epoch.unwrap_or_default();
+    let progress = stream.progress.map(|share| format!(" at {:.0}%", share * 100.0)).unwrap_or_default();
+    format!(
+        "epoch {}{progress}: {} hits, stalled {}, lookahead {}",
+        epoch.number,
+        percent(epoch.hits, epoch.opens),
+        seconds(epoch.stalled_seconds),
+        format_count(stream.lookahead.into())
+    )
+}
+
+pub fn why_slow(stream: &Stream) -> Option<&str> {
+    let name = stream.bottleneck.as_deref()?;
+    // A newer server may know more causes.
+    Some(CAUSES.iter().find(|cause| cause.name == name).map_or(name, |cause| cause.advice))
+}
+
+/// What needs attention in the mount as a whole, each with a label.
+pub fn remarks(status: &Status) -> Vec<(&'static str, &str)> {
+    let mut remarks: Vec<_> = status.problems.iter().map(|text| ("Problem", text.as_str())).collect();
+    if status.limited && !status.streams.iter().any(|stream| stream.bottleneck() == LIMIT.name) {
+        remarks.push(("Slow", LIMIT.advice));
+    }
+    if status.pids_hidden {
+        remarks.push(("Note", "readers' pids are hidden; share the pid namespace to tell jobs apart"));
+    }
+    remarks.extend(status.plan.iter().flat_map(|plan| &plan.notes).map(|text| ("Note", text.as_str())));
+    remarks
+}
+
+pub fn summary(status: &Status) -> Vec<String> {
+    let mut lines = vec![
+        format!("unmounted {} after {}", status.mountpoint, seconds(status.uptime_seconds)),
+        format!("reads: {}", reads(status)),
+        format!("source: {}; cache: {}", traffic(status), cache(status)),
+    ];
+    for stream in &status.streams {
+        lines.push(format!("{}: {}", dataset(stream), stream.sentence));
+        lines.extend(why_slow(stream).map(|advice| format!("slow: {advice}")));
+    }
+    lines.extend(status.problems.iter().map(|text| format!("problem: {text}")));
+    lines
+}

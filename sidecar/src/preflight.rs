@@ -1,0 +1,142 @@
+//! Checks before a mount. Each failure is one line with its cause and remedy, and nothing is created
+//! until every check that needs no change has passed.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::net::TcpListener;
+use std::path::Path;
+
+use anyhow::{anyhow, bail, ensure};
+use foreread_proto::trace;
+use rustix::fs::Access;
+use rustix::io::Errno;
+
+use crate::config::Config;
+use crate::mount_table::MountTable;
+use crate::paths::{nearest_existing, shown};
+use crate::settings::Launch;
+use crate::{cache_dir, mount};
+
+/// Makes the directories ready for a mount, and returns the lock on the cache directory.
+pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
+    let config = &launch.config;
+    check_source(&config.source)?;
+    check_nesting(config)?;
+    check_fuse()?;
+    clear_dead_mounts(&config.mountpoint)?;
+    check_mountpoint(&config.mountpoint)?;
+    cache_dir::inspect(&config.cache_dir)?;
+    if let Some(trace) = &config.trace {
+        check_trace(trace)?;
+    }
+    if let Some(address) = launch.metrics_addr {
+        TcpListener::bind(address).map_err(|error| {
+            anyhow!("cannot serve metrics on {address}: {error}; choose another --metrics-addr")
+        })?;
+    }
+    let lock = cache_dir::claim(&config.cache_dir)?;
+    fs::create_dir_all(&config.mountpoint).map_err(|error| unusable_point(&config.mountpoint, error))?;
+    Ok(lock)
+}
+
+pub fn check_source(source: &Path) -> anyhow::Result<()> {
+    let name = shown(source);
+    match fs::metadata(source) {
+        Ok(metadata) if metadata.is_dir() => Ok(()),
+        Ok(_) => bail!("the source {name} is not a directory; name the directory that holds it"),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            bail!("the source {name} does not exist; check the path, and that the NAS is mounted there")
+        }
+        Err(error) => bail!("cannot reach the source {name}: {error}; check that you can list it"),
+    }
+}
+
+pub fn check_fuse() -> anyhow::Result<()> {
+    let Err(error) = File::options().read(true).write(true).open("/dev/fuse") else { return Ok(()) };
+    let remedy = match error.kind() {
+        ErrorKind::PermissionDenied => "make it mode 0666",
+        _ => "run `modprobe fuse`",
+    };
+    bail!("cannot open /dev/fuse: {error}; {remedy}, or give the container `--device /dev/fuse`")
+}
+
+fn check_nesting(config: &Config) -> anyhow::Result<()> {
+    let places = [
+        ("mount point", &config.mountpoint),
+        ("cache directory", &config.cache_dir),
+        ("source", &config.source),
+    ];
+    for (inner_role, inner) in places {
+        for (outer_role, outer) in places {
+            ensure!(
+                inner_role == outer_role || !inner.starts_with(outer),
+                "the {inner_role} {} is {} the {outer_role} {}; choose directories that lie apart",
+                shown(inner),
+                if inner == outer { "also" } else { "inside" },
+                shown(outer)
+            );
+        }
+    }
+    if let Some(trace) = config.trace.as_ref().filter(|trace| trace.starts_with(&config.mountpoint)) {
+        bail!("the trace {} is inside the mount point; give --trace a path outside it", shown(trace));
+    }
+    Ok(())
+}
+
+/// A foreread mount whose supervisor was killed stays in place, and answers every request with ENOTCONN.
+fn clear_dead_mounts(point: &Path) -> anyhow::Result<()> {
+    let name = shown(point);
+    while let Some(entry) = MountTable::read()?.at(point) {
+        ensure!(
+            entry.is_foreread(),
+            "the mount point {name} is busy: a {} file system is mounted there; \
+             unmount it, or use a directory inside it",
+            shown(entry.fs_type.as_ref())
+        );
+        // The kernel never answers statfs from its cache, as it may stat.
+        let dead = matches!(rustix::fs::statfs(point), Err(Errno::NOTCONN | Errno::CONNABORTED));
+        ensure!(
+            dead,
+            "the mount point {name} is busy: foreread is mounted there; run `foreread unmount` on it"
+        );
+        mount::detach(point, true)?;
+        tracing::debug!("cleared a dead mount at {name}");
+    }
+    Ok(())
+}
+
+fn check_mountpoint(point: &Path) -> anyhow::Result<()> {
+    match fs::read_dir(point).map(|mut entries| entries.next()) {
+        Ok(Some(_)) => bail!(
+            "the mount point {} is not empty, and a mount would hide its files; name an empty or new directory",
+            shown(point)
+        ),
+        Err(error) if error.kind() != ErrorKind::NotFound => Err(unusable_point(point, error)),
+        _ if rustix::process::geteuid().is_root() => Ok(()),
+        // fusermount3 mounts only on a directory that the user may write to.
+        _ => rustix::fs::access(nearest_existing(point), Access::WRITE_OK)
+            .map_err(|errno| unusable_point(point, errno.into())),
+    }
+}
+
+fn unusable_point(point: &Path, error: std::io::Error) -> anyhow::Error {
+    anyhow!("cannot use the mount point {}: {error}; name an empty directory of your own", shown(point))
+}
+
+fn check_trace(path: &Path) -> anyhow::Result<()> {
+    let name = shown(path);
+    let writable = match fs::metadata(path) {
+        Ok(metadata) => {
+            let holds_data = metadata.is_dir() || metadata.len() > 0;
+            ensure!(
+                !holds_data || File::open(path).is_ok_and(|file| trace::Reader::new(file).is_ok()),
+                "{name} exists and is not a trace; give --trace the name of a new file"
+            );
+            rustix::fs::access(path, Access::WRITE_OK)
+        }
+        Err(_) => rustix::fs::access(path.parent().unwrap_or(path).join("."), Access::WRITE_OK),
+    };
+    writable.map_err(|errno| {
+        anyhow!("cannot write the trace {name}: {errno}; give --trace a path in a writable directory")
+    })
+}

@@ -1,0 +1,121 @@
+//! Where a mount's settings come from: flags, then `FOREREAD_*` variables, then the config file, then
+//! defaults.
+//!
+//! They are resolved once, into a [`Launch`] that is handed to each server process. Only limits, the cache
+//! size and the tuning are read again later.
+
+mod file;
+mod options;
+pub mod reload;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::env;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Context;
+use serde::{Deserialize, Serialize};
+
+pub use self::options::Options;
+use crate::cache_dir;
+use crate::config::{Config, Limits};
+use crate::mount_table::MountTable;
+use crate::paths::{as_bytes, nearest_existing, resolve, shown};
+
+const DEFAULT_CACHE_SIZE: u64 = 200 << 30;
+const DEFAULT_MEMORY: u64 = 256 << 20;
+const DEFAULT_MIN_FREE: u64 = 1 << 30;
+/// As long as an NFS client keeps attributes.
+const DEFAULT_TTL: Duration = Duration::from_secs(60);
+/// ImageNet-21k fits, in about 4 GB of tables.
+const DEFAULT_MAX_FILES: u32 = 20_000_000;
+
+/// Carries a [`Launch`] to the processes that `mount` starts. It is not a setting.
+const LAUNCH_VARIABLE: &str = "_FOREREAD_LAUNCH";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub config: Config,
+    pub metrics_addr: Option<SocketAddr>,
+    /// Absolute, with links left in: a ConfigMap is updated by replacing one.
+    #[serde(with = "as_bytes::optional")]
+    config_file: Option<PathBuf>,
+    /// The flags and variables, which also win over a reloaded file.
+    overrides: Options,
+}
+
+impl Launch {
+    pub fn resolve(source: &Path, mountpoint: &Path, flags: Options) -> anyhow::Result<Launch> {
+        let overrides = flags.over(Options::from_variables(|name| env::var_os(name))?);
+        Launch::from_overrides(source, mountpoint, overrides)
+    }
+
+    /// As [`Launch::resolve`], ignoring the variables.
+    pub fn from_overrides(source: &Path, mountpoint: &Path, overrides: Options) -> anyhow::Result<Launch> {
+        let absolute = |path: &Path| resolve(path).with_context(|| format!("cannot find '{}'", shown(path)));
+        let config_file = overrides.config.as_deref().map(std::path::absolute).transpose()?;
+        let from_file = config_file.as_deref().map(file::read).transpose()?.unwrap_or_default();
+        let options = overrides.clone().over(from_file);
+        let source = absolute(source)?;
+        let cache_dir = match &options.cache_dir {
+            Some(dir) => absolute(dir)?,
+            None => cache_dir::default_for(&source, &MountTable::read()?)?,
+        };
+        let trace = options.trace.as_deref().map(absolute).transpose()?;
+        let metrics_addr = options.metrics_addr.as_ref().map(|address| address.value.0);
+        let config = with_defaults(options, source, absolute(mountpoint)?, cache_dir, trace);
+        Ok(Launch { config, metrics_addr, config_file, overrides })
+    }
+
+    pub fn hand_to(&self, command: &mut Command) {
+        // Nothing in it can fail to serialize, and the child would refuse an empty text.
+        command.env(LAUNCH_VARIABLE, serde_json::to_string(self).unwrap_or_default());
+    }
+
+    pub fn inherited() -> anyhow::Result<Launch> {
+        let text = env::var(LAUNCH_VARIABLE).context("this command is internal; run `foreread mount`")?;
+        serde_json::from_str(&text).context("cannot read the settings handed over by `foreread mount`")
+    }
+
+    /// The settings that a mount would get from the config file as it is now, in the same directories.
+    fn reread(&self, path: &Path) -> anyhow::Result<Config> {
+        let options = self.overrides.clone().over(file::read(path)?);
+        let Config { source, mountpoint, cache_dir, trace, .. } = self.config.clone();
+        Ok(with_defaults(options, source, mountpoint, cache_dir, trace))
+    }
+}
+
+fn with_defaults(
+    options: Options,
+    source: PathBuf,
+    mountpoint: PathBuf,
+    cache_dir: PathBuf,
+    trace: Option<PathBuf>,
+) -> Config {
+    let disk = rustix::fs::statvfs(nearest_existing(&cache_dir))
+        .map_or(u64::MAX, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+    Config {
+        source,
+        mountpoint,
+        cache_dir,
+        trace,
+        cache_size: options.cache_size.map_or(DEFAULT_CACHE_SIZE.min(disk / 2), |size| size.value.0),
+        memory: options.memory.map_or(DEFAULT_MEMORY, |size| size.value.0),
+        min_free: options.min_free.map_or(DEFAULT_MIN_FREE.min(disk / 20), |size| size.value.0),
+        metadata_ttl: options.metadata_ttl.map_or(Some(DEFAULT_TTL), |ttl| ttl.value.0),
+        max_files: options.max_files.map_or(DEFAULT_MAX_FILES, |count| count.value.0),
+        read_only: options.read_only.unwrap_or(false),
+        allow_other: options.allow_other.unwrap_or(false),
+        passthrough: !options.no_passthrough.unwrap_or(false),
+        limits: Limits {
+            source_bytes: options.max_bandwidth.and_then(|rate| rate.value.0),
+            source_operations: options.max_operations.and_then(|rate| rate.value.0),
+            rules: options.limit.into_iter().map(|rule| rule.0).collect(),
+        },
+        tuning: options.tuning,
+    }
+}
