@@ -57,6 +57,10 @@ pub enum Record {
     Learned(Learned),
     /// This many records were lost here, because the recorder could not keep up.
     Dropped(u64),
+    /// A reader looked up a name that does not exist. On a bare NAS that costs a round trip.
+    Missing {
+        thread: u32,
+    },
     /// The trace was not recorded by a mount. Unless it is `timed`, its times say nothing.
     Imported {
         timed: bool,

@@ -52,6 +52,7 @@ fn records() -> Vec<(Time, Record)> {
         Record::Learned(Learned { key: vec![1], value: vec![2, 3] }),
         Record::Dropped(12),
         Record::Imported { timed: true },
+        Record::Missing { thread: 4242 },
     ];
     let times = (0..).map(|i| Time::from_micros(i * i * 77));
     times.zip(events.into_iter().map(Record::Event).chain(others)).collect()

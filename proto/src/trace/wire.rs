@@ -33,6 +33,7 @@ mod tag {
     pub const LEARNED: u8 = 16;
     pub const DROPPED: u8 = 17;
     pub const IMPORTED: u8 = 18;
+    pub const MISSING: u8 = 19;
 }
 
 /// Ids stay below this, as the predictor's do, and no list in a record is longer.
@@ -95,6 +96,7 @@ pub(super) fn put_record(out: &mut Vec<u8>, record: &Record) {
         Record::Restored { file, bytes, pinned } => put(out, (tag::RESTORED, file.0, bytes, pinned)),
         Record::Learned(Learned { key, value }) => put(out, (tag::LEARNED, key, value)),
         Record::Dropped(count) => put(out, (tag::DROPPED, count)),
+        Record::Missing { thread } => put(out, (tag::MISSING, thread)),
         Record::Imported { timed } => put(out, (tag::IMPORTED, timed)),
     }
 }
@@ -202,6 +204,7 @@ impl<'a> Fields<'a> {
                 Record::Learned(Learned { key: self.bytes()?.into(), value: self.bytes()?.into() })
             }
             tag::DROPPED => Record::Dropped(self.take()?),
+            tag::MISSING => Record::Missing { thread: self.take()? },
             tag::IMPORTED => Record::Imported { timed: self.take()? },
             _ => return Some(Decoded::Unknown),
         }))
