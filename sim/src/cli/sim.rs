@@ -1,0 +1,162 @@
+//! `foreread sim`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::value_parser;
+use foreread_proto::units::{format_count, format_rate, parse_size};
+use serde_json::json;
+
+use super::model::ModelArgs;
+use crate::{CacheSize, Description, Loader, Policy, Run, Scenario, table};
+
+const MADE_UP: &str = "A made-up job, in place of a trace";
+
+/// Replay a job against a model of the NAS, with foreread and with other caches
+#[derive(Debug, clap::Args)]
+pub struct SimArgs {
+    /// From `mount --trace` or `trace import`. Without one, a job is made up
+    trace: Option<PathBuf>,
+    /// Sizes to try, in bytes or percent of the dataset: 50GiB,10% [default: as traced, or 10%]
+    #[arg(long, value_name = "SIZES", value_delimiter = ',')]
+    cache_size: Vec<CacheSize>,
+    /// Policies to compare [default: all]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', ignore_case = true)]
+    policy: Vec<Policy>,
+    /// Print JSON in place of a table
+    #[arg(long)]
+    json: bool,
+    /// Show how the predictor's view of the job changed over time
+    #[arg(long)]
+    explain: bool,
+    #[command(flatten)]
+    made_up: MadeUpArgs,
+    #[command(flatten)]
+    model: ModelArgs,
+}
+
+#[derive(Debug, clap::Args)]
+#[group(conflicts_with = "trace")]
+struct MadeUpArgs {
+    /// How the job orders its files
+    #[arg(long, help_heading = MADE_UP, default_value = "distributed", ignore_case = true)]
+    loader: Loader,
+    /// Files in the dataset
+    #[arg(long, help_heading = MADE_UP, value_name = "N", default_value = "20000", value_parser = count)]
+    files: u32,
+    /// The mean size of a file
+    #[arg(long, help_heading = MADE_UP, value_name = "SIZE", default_value = "110kB", value_parser = parse_size)]
+    file_size: u64,
+    /// Epochs to run
+    #[arg(long, help_heading = MADE_UP, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(1..=10_000))]
+    epochs: u32,
+    /// The sampler's seed
+    #[arg(long, help_heading = MADE_UP, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Counts of nodes to try, each node with its own sidecar: 1,32,1024
+    #[arg(long, help_heading = MADE_UP, value_name = "COUNTS", value_delimiter = ',', default_value = "1", value_parser = node_count)]
+    nodes: Vec<u32>,
+    /// Simulate at most this many of the nodes, with their share of the NAS
+    #[arg(long, help_heading = MADE_UP, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(1..=4096))]
+    simulated_nodes: u32,
+}
+
+/// `1281167`, `1,281,167` or `1.28M`.
+fn count(text: &str) -> Result<u32, &'static str> {
+    let is_grouped = text.split(',').skip(1).all(|group| group.len() == 3);
+    let count = parse_size(&text.replace(',', ""))
+        .ok()
+        .filter(|_| is_grouped)
+        .and_then(|count| count.try_into().ok());
+    count.ok_or("it is not a count; write it like 20000 or 1.28M")
+}
+
+fn node_count(text: &str) -> Result<u32, &'static str> {
+    let count = text.trim().parse().ok().filter(|_| !text.starts_with('0'));
+    count.ok_or("it is not a count of nodes; write a list like 1,32,1024, with no thousands separator")
+}
+
+impl SimArgs {
+    fn scenario(&self, nodes: u32) -> anyhow::Result<Scenario> {
+        let MadeUpArgs { loader, files, file_size, epochs, seed, simulated_nodes, .. } = self.made_up;
+        let description = Description { loader, files, file_size, epochs, seed, nodes, simulated_nodes };
+        let mut scenario = match &self.trace {
+            Some(trace) => self.model.load(trace)?,
+            None => self.model.apply(Scenario::generate(&description, &self.model.timing())?)?,
+        };
+        scenario.setup.explain_every = self.explain.then_some(Duration::from_millis(500));
+        Ok(scenario)
+    }
+
+    fn cache_sizes(&self, scenario: &Scenario) -> Vec<u64> {
+        match &self.cache_size[..] {
+            [] => vec![scenario.setup.settings.disk_bytes],
+            sizes => sizes.iter().map(|size| size.bytes(&scenario.job)).collect(),
+        }
+    }
+
+    pub fn run(self) -> anyhow::Result<()> {
+        let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
+        let mut runs = Vec::new();
+        let mut last = None;
+        for &nodes in &self.made_up.nodes {
+            drop(last.take());
+            let scenario = last.insert(self.scenario(nodes)?);
+            let mut uncached = None;
+            for bytes in self.cache_sizes(scenario) {
+                scenario.setup.settings.disk_bytes = bytes;
+                for &policy in policies {
+                    let run = match policy {
+                        Policy::None => uncached.get_or_insert_with(|| scenario.run(policy)).clone(),
+                        _ => scenario.run(policy),
+                    };
+                    runs.push(Run { cache_bytes: bytes, ..run });
+                }
+            }
+        }
+        let Some(scenario) = last else { return Ok(()) };
+        super::print(|out| {
+            if self.json {
+                write_json(out, &scenario, &runs)
+            } else {
+                self.write_table(out, &scenario, &runs)
+            }
+        })
+    }
+
+    fn write_table(&self, out: &mut dyn Write, scenario: &Scenario, runs: &[Run]) -> io::Result<()> {
+        table::write_facts(out, &scenario.describe())?;
+        writeln!(out)?;
+        table::write_rows(out, &table::of_runs(runs))?;
+        for run in runs.iter().filter(|run| run.policy == Policy::Foreread) {
+            table::write_streams(out, run, self.explain)?;
+        }
+        if self.made_up.nodes.iter().any(|&nodes| nodes > 1) {
+            let (appetite, bandwidth) = (scenario.job.appetite(), scenario.setup.nas.bandwidth);
+            writeln!(
+                out,
+                "\nAt full speed a node reads {}, so the NAS's {} feeds {} nodes with nothing cached. \
+                 Past that, bandwidth is the limit.",
+                format_rate(appetite),
+                format_rate(bandwidth),
+                format_count(bandwidth / appetite.max(1))
+            )?;
+        }
+        Ok(())
+    }
+}
+
+fn write_json(out: &mut dyn Write, scenario: &Scenario, runs: &[Run]) -> io::Result<()> {
+    let Scenario { job, setup, .. } = scenario;
+    let document = json!({
+        "dataset": { "files": job.dataset_files, "bytes": job.dataset_bytes },
+        "job": job.summary,
+        "nas": { "round_trip_seconds": setup.nas.round_trip.as_secs_f64(), "bytes_per_second": setup.nas.bandwidth },
+        "memory_bytes": setup.settings.memory_bytes,
+        "warnings": job.warnings,
+        "runs": runs,
+    });
+    serde_json::to_writer_pretty(&mut *out, &document)?;
+    writeln!(out)
+}

@@ -1,0 +1,148 @@
+//! Runs a job against a cache and the NAS, in virtual time.
+//!
+//! It is a closed loop, driven by one queue of timers: `loader` plays the workers and the accelerator,
+//! `node` the sidecars, and `link` the NAS. Nothing reads a clock, so a replay always gives the same result.
+
+mod link;
+mod loader;
+mod node;
+mod tally;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use foreread_predictor::{Settings, Time};
+use foreread_proto::trace::Record;
+
+use crate::job::Job;
+use crate::{Micros, Nas, Policy, Run};
+
+/// What a job is replayed against.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub nas: Nas,
+    pub settings: Settings,
+    /// Idle cores on each node, for seed searches.
+    pub search_cores: u32,
+    /// Ignore the files and the learned orders that the recorded mount started with.
+    pub cold: bool,
+    /// How often to note each stream's sentence, besides once an epoch.
+    pub explain_every: Option<Duration>,
+}
+
+/// Hears what the first node would have written in a trace.
+pub type Tap<'a> = &'a mut dyn FnMut(Time, &Record);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    /// The job is between phases, and has something to tell or is about to start.
+    BeforePhase,
+    FileUsed {
+        worker: u32,
+    },
+    OwnStepDone {
+        worker: u32,
+    },
+    StepDone,
+    /// The request's round trips before its data are over.
+    Opened {
+        request: u32,
+    },
+    ChunkSent {
+        request: u32,
+    },
+    Received {
+        request: u32,
+    },
+    Searched {
+        node: u32,
+        task: u32,
+    },
+    Wake {
+        node: u32,
+    },
+}
+
+#[derive(Default)]
+struct Clock {
+    now: Micros,
+    /// The count of timers set breaks ties, the earliest first.
+    timers: BinaryHeap<Reverse<(Micros, u64, Timer)>>,
+    set: u64,
+}
+
+impl Clock {
+    fn time(&self) -> Time {
+        Time::from_micros(self.now)
+    }
+
+    fn after(&mut self, delay: Micros, timer: Timer) {
+        self.set += 1;
+        self.timers.push(Reverse((self.now.saturating_add(delay), self.set, timer)));
+    }
+
+    fn advance(&mut self) -> Option<Timer> {
+        let Reverse((at, _, timer)) = self.timers.pop()?;
+        self.now = at;
+        Some(timer)
+    }
+}
+
+struct Replay<'a> {
+    job: &'a Job,
+    policy: Policy,
+    setup: &'a Setup,
+    clock: Clock,
+    loader: loader::Loader,
+    nodes: Vec<node::Node<'a>>,
+    link: link::Link,
+    tally: tally::Tally,
+    tap: Option<Tap<'a>>,
+}
+
+pub fn replay<'a>(job: &'a Job, policy: Policy, setup: &'a Setup, tap: Option<Tap<'a>>) -> Run {
+    let mut replay = Replay {
+        job,
+        policy,
+        setup,
+        clock: Clock::default(),
+        loader: loader::Loader::default(),
+        nodes: (0..job.nodes)
+            .map(|node| node::Node::new(job, policy.start(job, node, &setup.settings)))
+            .collect(),
+        link: link::Link::new(&setup.nas, job),
+        tally: tally::Tally::new(job),
+        tap,
+    };
+    replay.enter_phase();
+    while replay.loader.phase < job.phases.len()
+        && let Some(timer) = replay.clock.advance()
+    {
+        match timer {
+            Timer::BeforePhase => replay.before_phase(),
+            Timer::FileUsed { worker } => replay.file_used(worker),
+            Timer::OwnStepDone { worker } => replay.batch_ready(worker),
+            Timer::StepDone => replay.step_done(),
+            Timer::Opened { request } => replay.request_opened(request),
+            Timer::ChunkSent { request } => replay.link.send_chunk(&mut replay.clock, request),
+            Timer::Received { request } => replay.request_done(request),
+            Timer::Searched { node, task } => replay.searched(node, task),
+            Timer::Wake { node } => replay.wake(node),
+        }
+    }
+    replay.into_run()
+}
+
+/// The job on a source that costs nothing.
+pub fn unhindered(job: &Job) -> Run {
+    let nas = Nas { round_trip: Duration::ZERO, bandwidth: u64::MAX, concurrency: Some(u32::MAX) };
+    let settings =
+        Settings { disk_bytes: 0, memory_bytes: 0, metadata_ttl: None, tuning: Default::default() };
+    replay(
+        job,
+        Policy::None,
+        &Setup { nas, settings, search_cores: 0, cold: true, explain_every: None },
+        None,
+    )
+}
