@@ -16,7 +16,7 @@ struct Dialect {
     quoting: bool,
 }
 
-/// Text holds no NUL, so each line is one field.
+/// Each line is one field, but for a stray NUL.
 const LINES: Dialect = Dialect { delimiter: 0, quoting: false };
 const COMMAS: Dialect = Dialect { delimiter: b',', quoting: true };
 /// Of those that fit equally well, the first wins. Commas come last, since captions and decimals hold them.

@@ -192,8 +192,9 @@ impl<'de> Visitor<'de> for Value<'_> {
         Ok(())
     }
 
-    fn visit_f64<E>(self, _: f64) -> Result<(), E> {
-        Ok(())
+    /// pandas writes ids as `7.0` once a column has had a gap.
+    fn visit_f64<E>(self, value: f64) -> Result<(), E> {
+        if value.fract() == 0.0 { self.scalar((value as i64).to_string().as_bytes()) } else { Ok(()) }
     }
 
     fn visit_bool<E>(self, value: bool) -> Result<(), E> {

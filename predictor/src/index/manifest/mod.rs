@@ -23,6 +23,8 @@ const NEVER_MANIFESTS: [&str; 6] =
     ["config.json", "tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "requirements.txt"];
 /// The format is told from this much of the file.
 const HEAD_BYTES: u64 = 64 << 10;
+/// A caption may hold a NUL by accident. More than this in the head marks a binary file.
+const MAX_STRAY_NULS: usize = 4;
 /// A parser holds one row whole. A quote that is never closed would otherwise take in the whole file.
 const MAX_ROW_BYTES: usize = 16 << 20;
 /// Room for the paths of three million files. With this, memory is bounded whatever the file holds.
@@ -91,10 +93,12 @@ fn read_columns(name: &[u8], content: &mut dyn Read) -> io::Result<Vec<Column>> 
     let whole = Metered { inner: &mut head.as_slice().chain(text), budget: &budget };
     if head.starts_with(label_cache::MAGIC) {
         label_cache::read(whole, &budget)
-    } else if head.contains(&0) {
+    } else if memchr::memchr_iter(0, &head).count() > MAX_STRAY_NULS {
         Err(refusal("it is not text".into()))
     } else if json::is_json(&head, JSON.contains(extension(name))) {
         json::read(whole, &budget)
+    } else if Extensions("json jsonl ndjson").contains(extension(name)) {
+        Err(refusal("it does not start as JSON does".into()))
     } else {
         delimited::read(&head, TABLES.contains(extension(name)), whole, &budget)
     }

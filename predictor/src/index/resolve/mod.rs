@@ -6,7 +6,7 @@
 mod fit;
 mod locate;
 
-use std::collections::{HashMap, HashSet};
+use hashbrown::{HashMap, HashSet};
 
 use self::fit::Fit;
 use super::{Candidates, Column, Manifest, samples};
@@ -87,22 +87,19 @@ fn readings(
         lists.extend(split(rows, column, samples).map(|files| (0, ", one split", files)));
     }
 
-    let mut seen = HashSet::with_capacity(present.len());
-    let distinct: Vec<FileId> = present.iter().copied().filter(|&file| seen.insert(file)).collect();
-    drop(seen);
+    let mut seen = vec![false; tree.id_limit() as usize];
+    let distinct: Vec<FileId> =
+        present.iter().copied().filter(|file| !std::mem::replace(&mut seen[file.index()], true)).collect();
     let sorted = sorted_by_path(tree, &distinct);
     lists.extend([(1, "", present), (2, ", without repeats", distinct), (3, ", sorted", sorted)]);
 
     // A script that meets a missing file in mid-epoch commonly takes the next row in its place.
-    let mut next = None;
-    let from_the_end = rows.iter().skip_while(|row| row.is_none()).collect::<Vec<_>>().into_iter().rev();
-    let mut padded: Vec<FileId> = from_the_end
-        .filter_map(|row| {
-            next = row.or(next);
-            next
-        })
-        .collect();
-    padded.reverse();
+    let mut padded = Vec::with_capacity(rows.len());
+    for (at, row) in rows.iter().skip_while(|row| row.is_none()).enumerate() {
+        if let Some(file) = *row {
+            padded.resize(at + 1, file);
+        }
+    }
     lists.push((4, ", with its missing files", padded));
 
     // Identical readings are the rule, and each would hold its memory until all columns are done.
@@ -118,7 +115,7 @@ fn readings(
 /// The rows that have the one value which all the samples have in `column`, as in `df[df.split == "train"]`.
 fn split(rows: &[Option<FileId>], column: &Column, samples: &[FileId]) -> Option<Vec<FileId>> {
     let cells = || rows.iter().zip(column.rows()).filter_map(|(file, cell)| Some(((*file)?, cell)));
-    let sampled: hashbrown::HashSet<FileId> = samples.iter().copied().collect();
+    let sampled: HashSet<FileId> = samples.iter().copied().collect();
     let values: Vec<&[u8]> =
         cells().filter(|(file, _)| sampled.contains(file)).map(|(_, cell)| cell).collect();
     let &value = values.first()?;
@@ -135,12 +132,15 @@ fn sorted_by_path(tree: &Tree, files: &[FileId]) -> Vec<FileId> {
             _ => Vec::new(),
         });
     }
-    let mut keyed: Vec<(&[u8], FileId)> =
-        files.iter().map(|&file| (&*dirs[&tree.parent(file)], file)).collect();
-    keyed.sort_by(|&(a_dir, a), &(b_dir, b)| match a_dir.iter().zip(b_dir).find(|(x, y)| x != y) {
-        Some((x, y)) => x.cmp(y),
-        None if a_dir.len() == b_dir.len() => tree.name(a).cmp(tree.name(b)),
-        None => a_dir.iter().chain(tree.name(a)).cmp(b_dir.iter().chain(tree.name(b))),
+    let mut keyed: Vec<(&[u8], &[u8], FileId)> =
+        files.iter().map(|&file| (&*dirs[&tree.parent(file)], tree.name(file), file)).collect();
+    keyed.sort_unstable_by(|&(a_dir, a, _), &(b_dir, b, _)| {
+        if std::ptr::eq(a_dir, b_dir) {
+            return a.cmp(b);
+        }
+        let shared = a_dir.len().min(b_dir.len());
+        let order = a_dir[..shared].cmp(&b_dir[..shared]);
+        order.then_with(|| a_dir[shared..].iter().chain(a).cmp(b_dir[shared..].iter().chain(b)))
     });
-    keyed.into_iter().map(|(_, file)| file).collect()
+    keyed.into_iter().map(|(.., file)| file).collect()
 }

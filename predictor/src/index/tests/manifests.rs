@@ -31,7 +31,7 @@ fn reads_as(name: &str, content: impl AsRef<[u8]>, expected: &[String]) {
 fn tables_and_lists_as_people_save_them() {
     let expected = paths("d/img/c.jpg d/img/a.jpg d/img/b.jpg");
     for (name, content) in [
-        ("m.csv", "file,text\nc.jpg,x\na.jpg,y\nb.jpg,z\n"),
+        ("m.csv", "file,text\nc.jpg,x\na.jpg,y\0\nb.jpg,z\n"),
         ("m.csv", "\u{feff}c.jpg,x\r\na.jpg,y\r\n\r\n,\r\nb.jpg,z"),
         ("m.csv", "file\rc.jpg\ra.jpg\rb.jpg\r"),
         (
@@ -107,7 +107,7 @@ fn rows_that_a_script_drops_or_reorders() {
 fn coco_by_id_in_order_and_annotated() {
     let content = br#"{"info":{"year":2017},"licenses":[{"id":1,"url":"x"}],
         "annotations":[{"segmentation":[[1.5,2,3,4,5,6]],"image_id":10,"id":1},{"image_id":9,"id":2},{"image_id":30,"id":3}],
-        "images":[{"file_name":"a.jpg","id":30},{"file_name":"b.jpg","id":9},{"id":2,"file_name":"c.jpg"},
+        "images":[{"file_name":"a.jpg","id":30.0},{"file_name":"b.jpg","id":9},{"id":2,"file_name":"c.jpg"},
                   {"file_name":"d.jpg","id":10}]}"#;
     let tree = paths("t/a.jpg t/b.jpg t/c.jpg t/d.jpg");
     let lists = lists("annotations/train.json", content, &tree, &tree[..2]);

@@ -1,0 +1,70 @@
+"""A real DataLoader with forked workers, through a real mount."""
+
+import json
+import os
+import random
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, WeightedRandomSampler
+from torchvision.datasets import ImageFolder
+
+import foreread
+from foreread import _sidecar
+
+BINARY = os.environ["FOREREAD"]
+FILES, FILE_BYTES = 1500, 20_000
+
+
+def content(name):
+    return random.Random(name).randbytes(FILE_BYTES)
+
+
+@pytest.fixture
+def mount(tmp_path):
+    source, point = tmp_path / "source", tmp_path / "mount"
+    point.mkdir()
+    for number in range(FILES):
+        file = source / f"class{number % 5}" / f"{number}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(content(file.name))
+    budgets = ["--cache-size", f"{FILES * FILE_BYTES // 10}B", "--memory", "4MiB"]
+    sidecar = subprocess.Popen([BINARY, "mount", source, point, "--cache-dir", tmp_path / "cache", *budgets])
+    try:
+        while subprocess.run([BINARY, "status", point], capture_output=True).returncode:
+            assert sidecar.poll() is None, "foreread did not mount"
+            time.sleep(0.05)
+        yield point
+    finally:
+        sidecar.terminate()
+        try:
+            sidecar.wait(20)
+        finally:
+            sidecar.kill()
+            subprocess.run(["fusermount3", "-uz", point], capture_output=True)
+
+
+def check(path):
+    return Path(path).read_bytes() == content(Path(path).name)
+
+
+@pytest.mark.filterwarnings("error::foreread.HintWarning")
+@pytest.mark.parametrize("evident", [True, False], ids=["with the list", "indices alone"])
+def test_a_weighted_sampler_is_fetched_ahead(mount, evident, monkeypatch):
+    monkeypatch.setattr(_sidecar, "PATIENCE_SECONDS", 60)
+    torch.manual_seed(0)
+    dataset = ImageFolder(mount, loader=check)
+    sampler = WeightedRandomSampler([1 + label for label in dataset.targets], FILES)
+    sampler = foreread.hinted(sampler, dataset) if evident else foreread.hinted(sampler, range(FILES), path=mount)
+    for _ in range(2):
+        for intact, _ in DataLoader(dataset, 10, sampler=sampler, num_workers=2):
+            assert intact.all()
+            time.sleep(0.02)
+    status = json.loads(subprocess.check_output([BINARY, "status", mount, "--json"]))
+    totals = status["totals"]
+    # The two budgets hold a quarter of the files. A late open was foreseen too, on a busy machine.
+    assert totals["opens"] == 2 * FILES
+    assert totals["hits"] + totals["late"] > 0.75 * totals["opens"], status["streams"]
