@@ -5,6 +5,7 @@ mod cache_dir;
 mod commands;
 mod config;
 mod control;
+mod demo;
 mod mount;
 mod mount_table;
 mod paths;

@@ -10,6 +10,10 @@ use std::path::Path;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
+/// The size of a file that is fetched whole.
+pub const SMALL: usize = 100_003;
+/// The size of a file that is fetched in chunks, the last of them short.
+pub const LARGE: usize = 3 * MIB + 4321;
 
 /// SplitMix64: a seed gives the same test for ever, whatever the versions of our dependencies.
 pub struct Random(pub u64);

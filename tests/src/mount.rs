@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process, set_parent_process_death_signal
 use serde_json::Value;
 
 use crate::wait::{PATIENCE, within};
-use crate::{Site, eventually, foreread, run, succeed};
+use crate::{Site, assert_same, bytes, eventually, foreread, run, succeed};
 
 pub struct Mount<'a> {
     site: &'a Site,
@@ -60,6 +60,20 @@ impl<'a> Mount<'a> {
         match fs::read(self.path(&name)) {
             Ok(bytes) => bytes,
             Err(error) => panic!("cannot read {:?}: {error}", name.as_ref()),
+        }
+    }
+
+    /// Checks that a file holds [`bytes`] of this seed and length.
+    #[track_caller]
+    pub fn check(&self, name: impl AsRef<Path>, seed: u64, length: usize) {
+        assert_same(&self.read(&name), &bytes(seed, length), name.as_ref());
+    }
+
+    /// Reads and checks each file of a [`Site::dataset`], in order.
+    #[track_caller]
+    pub fn check_dataset(&self, files: &[PathBuf], length: usize) {
+        for (seed, name) in files.iter().enumerate() {
+            self.check(name, seed as u64, length);
         }
     }
 
@@ -184,6 +198,17 @@ impl Drop for Mount<'_> {
             println!("the end of the mount's log:\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
         }
     }
+}
+
+/// A process's resident memory in bytes, without mapped files.
+pub fn resident_memory(pid: u32) -> usize {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let kib = |field| {
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.trim_end_matches("kB").trim().parse::<usize>().ok())
+    };
+    ["RssAnon:", "RssShmem:"].into_iter().filter_map(kib).sum::<usize>() << 10
 }
 
 fn signal(pid: u32, signal: Signal) {

@@ -136,7 +136,8 @@ impl Site {
         Mount::start(self, self.mount_command(flags))
     }
 
-    pub(crate) fn heal(&self) {
+    /// Clears the faults of the slow file system, if that is the source.
+    pub fn heal(&self) {
         if let Some(nas) = &self.nas {
             nas.heal();
         }

@@ -36,6 +36,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Time a shuffled job on an emulated NAS, with and without foreread
+    Demo,
     /// Mount SOURCE at MOUNTPOINT, until SIGTERM or SIGINT
     Mount(mount::MountArgs),
     /// Mount, run a command, print a summary and unmount
@@ -102,6 +104,7 @@ pub fn main() -> anyhow::Result<ExitCode> {
         Command::Unpin(selection) => return selection.apply(Operation::Unpin),
         Command::Evict(selection) => return selection.apply(Operation::Evict),
         Command::Refresh(selection) => return selection.apply(Operation::Refresh),
+        Command::Demo => crate::demo::run(),
         Command::Mount(args) => args.run(),
         Command::Unmount(args) => args.run(),
         Command::Status(args) => args.run(),

@@ -1,0 +1,235 @@
+//! Nobody reads through the mount or the cache what the source denies them.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::path::Path;
+use std::time::Duration;
+
+use foreread_tests::{Behaviour, LARGE, SMALL, Site, User, both_ways, bytes, errno, names};
+use rustix::fs::{XattrFlags, setxattr};
+
+const TEAM: u32 = 70_000;
+const OWNER: User = User { id: 60_001, groups: &[] };
+const TEAMMATE: User = User { id: 60_002, groups: &[1234, TEAM] };
+const STRANGER: User = User { id: 60_003, groups: &[] };
+const SHARED: &[&str] = &["--allow-other"];
+
+fn own(path: impl AsRef<Path>, group: u32, mode: u32) {
+    chown(&path, Some(OWNER.id), Some(group)).unwrap();
+    fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn owners_groups_and_modes_hold_for_cached_files() {
+    for site in both_ways(Site::remote) {
+        for (name, size, mode) in
+            [("private", SMALL, 0o600), ("team", LARGE, 0o640), ("closed/open", SMALL, 0o644)]
+        {
+            site.put(name, &bytes(1, size));
+            own(site.behind(name), TEAM, mode);
+        }
+        own(site.behind("closed"), TEAM, 0o700);
+        let mount = site.mount(SHARED);
+        for _cold_then_warm in 0..2 {
+            OWNER.act(|| {
+                assert_eq!(names(mount.path("closed")), ["open"]);
+                mount.check("private", 1, SMALL);
+                mount.check("team", 1, LARGE);
+                mount.check("closed/open", 1, SMALL);
+            });
+            TEAMMATE.act(|| {
+                mount.check("team", 1, LARGE);
+                assert_eq!(errno(File::open(mount.path("private"))), libc::EACCES);
+                assert_eq!(errno(File::options().write(true).open(mount.path("team"))), libc::EACCES);
+            });
+            for user in [STRANGER, User { groups: &[], ..TEAMMATE }] {
+                user.act(|| {
+                    for name in ["private", "team", "closed/open"] {
+                        assert_eq!(errno(File::open(mount.path(name))), libc::EACCES, "{name}");
+                    }
+                    assert_eq!(errno(fs::read_dir(mount.path("closed"))), libc::EACCES);
+                    assert_eq!(errno(fs::metadata(mount.path("closed/open"))), libc::EACCES);
+                    assert_eq!(errno(fs::remove_file(mount.path("team"))), libc::EACCES);
+                    assert!(rustix::fs::access(mount.path("private"), rustix::fs::Access::READ_OK).is_err());
+                });
+            }
+        }
+    }
+}
+
+/// A POSIX ACL that gives the owner read and write, one named user `named`, and everyone else `others`.
+fn set_acl(path: &Path, user: User, named: u16, others: u16) {
+    let mut acl = 2u32.to_le_bytes().to_vec();
+    for (tag, rights, id) in
+        [(1u16, 6, !0), (2, named, user.id), (4, others, !0), (0x10, 4, !0), (0x20, others, !0)]
+    {
+        acl.extend([tag.to_le_bytes(), rights.to_le_bytes()].concat());
+        acl.extend(id.to_le_bytes());
+    }
+    setxattr(path, "system.posix_acl_access", &acl, XattrFlags::empty()).unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn acls_that_only_the_server_knows_hold() {
+    for site in both_ways(Site::remote) {
+        site.put("granted", b"bytes");
+        site.put("denied", b"bytes");
+        set_acl(&site.behind("granted"), TEAMMATE, 4, 0);
+        set_acl(&site.behind("denied"), TEAMMATE, 0, 4);
+        let mount = site.mount(SHARED);
+        for _cold_then_warm in 0..2 {
+            for (user, allowed, refused) in [(TEAMMATE, "granted", "denied"), (STRANGER, "denied", "granted")]
+            {
+                user.act(|| {
+                    assert_eq!(mount.read(allowed), b"bytes");
+                    assert_eq!(errno(File::open(mount.path(refused))), libc::EACCES);
+                });
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_right_taken_away_is_gone() {
+    for site in both_ways(Site::remote) {
+        let files = ["here", "elsewhere", "directory/file"];
+        files.iter().for_each(|name| site.put(name, b"bytes"));
+        let mount = site.mount(&["--allow-other", "--metadata-ttl", "1s"]);
+        STRANGER.act(|| files.map(|name| mount.read(name)));
+        own(mount.path("here"), TEAM, 0o600);
+        own(mount.path("directory"), TEAM, 0o700);
+        for name in ["here", "directory/file"] {
+            assert_eq!(STRANGER.act(|| errno(File::open(mount.path(name)))), libc::EACCES, "{name}");
+        }
+        own(site.behind("elsewhere"), TEAM, 0o600);
+        site.outwait(Duration::from_secs(1));
+        assert_eq!(OWNER.act(|| mount.read("elsewhere")), b"bytes");
+        assert_eq!(STRANGER.act(|| errno(File::open(mount.path("elsewhere")))), libc::EACCES);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn new_files_belong_to_their_creator() {
+    let site = Site::remote();
+    own(&site.backing, TEAM, 0o770);
+    let mount = site.mount(SHARED);
+    TEAMMATE.act(|| {
+        fs::write(mount.path("file"), b"mine").unwrap();
+        fs::create_dir(mount.path("directory")).unwrap();
+        symlink("file", mount.path("link")).unwrap();
+    });
+    for name in ["file", "directory", "link"] {
+        let metadata = fs::symlink_metadata(site.behind(name)).unwrap();
+        assert_eq!((metadata.uid(), metadata.gid()), (TEAMMATE.id, TEAMMATE.id), "{name}");
+    }
+    assert_eq!(STRANGER.act(|| errno(fs::write(mount.path("theirs"), b""))), libc::EACCES);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_private_dataset_is_read_ahead_under_root_squash() {
+    let behaviour =
+        Behaviour { root_squash: true, round_trip: Duration::from_millis(2), ..Behaviour::default() };
+    for site in both_ways(|| Site::slow(behaviour.clone())) {
+        let files = site.dataset("private", 300, 1000);
+        files.iter().for_each(|name| own(site.behind(name), TEAM, 0o600));
+        own(site.behind("private"), TEAM, 0o700);
+        assert_eq!(errno(fs::read(site.source.join(&files[0]))), libc::EACCES);
+        let mount = site.mount(SHARED);
+        OWNER.act(|| {
+            assert_eq!(names(mount.path("private")).len(), 300);
+            mount.check_dataset(&files, 1000);
+            fs::write(mount.path("private/checkpoint"), b"bytes").unwrap();
+        });
+        assert!(mount.status()["plan"]["prefetched"].as_u64().unwrap() > 100, "{}", mount.status());
+        assert_eq!(errno(fs::read(mount.path(&files[0]))), libc::EACCES);
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn without_allow_other_the_mount_is_private() {
+    let site = Site::remote();
+    site.put("file", b"bytes");
+    let mount = site.mount(&[]);
+    assert_eq!(STRANGER.act(|| errno(File::open(mount.path("file")))), libc::EACCES);
+}
+
+#[test]
+fn the_cache_is_private_to_its_owner() {
+    let site = Site::remote();
+    fs::create_dir(&site.cache).unwrap();
+    fs::set_permissions(&site.cache, Permissions::from_mode(0o755)).unwrap();
+    let _mount = site.mount(&[]);
+    for path in [site.cache.clone(), site.cache.join("control.sock")] {
+        assert_eq!(fs::metadata(&path).unwrap().mode() & 0o077, 0, "{path:?}");
+    }
+}
+
+#[test]
+fn a_swapped_in_symlink_does_not_lead_the_daemon_outside() {
+    for site in both_ways(Site::remote) {
+        let outside = site.scratch("outside");
+        fs::create_dir(&outside).unwrap();
+        for name in ["known", "unknown"] {
+            fs::write(outside.join(name), b"secret").unwrap();
+        }
+        site.put("directory/known", b"public");
+        site.put("file", b"public");
+        let mount = site.mount(&["--metadata-ttl", "1h"]);
+        // Held without following links, so that only the daemon can be the one who follows.
+        let directory = File::open(mount.path("directory")).unwrap();
+        let open = |at: &File, name: &str, flags| {
+            rustix::fs::openat(at, name, flags | rustix::fs::OFlags::NOFOLLOW, rustix::fs::Mode::RWXU)
+                .map(File::from)
+        };
+        let root = File::open(mount.path("")).unwrap();
+        assert!(mount.path("directory/known").exists() && mount.path("file").exists());
+
+        fs::remove_dir_all(site.behind("directory")).unwrap();
+        symlink(&outside, site.behind("directory")).unwrap();
+        fs::remove_file(site.behind("file")).unwrap();
+        symlink(outside.join("known"), site.behind("file")).unwrap();
+        site.outwait(Duration::ZERO);
+
+        for (at, name) in [(&directory, "known"), (&directory, "unknown"), (&root, "file")] {
+            if let Ok(file) = open(at, name, rustix::fs::OFlags::RDONLY) {
+                assert_ne!(foreread_tests::read_all(&file).unwrap_or_default(), b"secret", "{name}");
+            }
+            let _ = open(at, name, rustix::fs::OFlags::WRONLY | rustix::fs::OFlags::TRUNC);
+        }
+        let _ = open(&directory, "planted", rustix::fs::OFlags::WRONLY | rustix::fs::OFlags::CREATE);
+        assert_eq!(names(&outside).len(), 2);
+        assert_eq!(fs::read(outside.join("known")).unwrap(), b"secret");
+    }
+}
+
+#[test]
+fn a_manifest_does_not_lead_the_daemon_outside() {
+    // The source is a directory of the NAS, so that a read beside it shows in the counters.
+    const SECRET: usize = 900_000;
+    let mut site = Site::slow(Behaviour { round_trip: Duration::from_millis(2), ..Behaviour::default() });
+    site.put("secret.jpg", &bytes(1, SECRET));
+    let secret = site.source.join("secret.jpg");
+    (site.backing, site.source) = (site.backing.join("share"), site.source.join("share"));
+    let files = site.dataset("images", 200, 100);
+    symlink("../..", site.behind("images/up")).unwrap();
+    symlink(&secret, site.behind("images/link.jpg")).unwrap();
+    let mut lines: Vec<_> = files.iter().map(|name| name.display().to_string()).collect();
+    for escape in ["../secret.jpg", "images/up/secret.jpg", "images/link.jpg", secret.to_str().unwrap()] {
+        lines.insert(150, escape.to_owned());
+    }
+    site.put("train.txt", lines.join("\n").as_bytes());
+    let mount = site.mount(&[]);
+    mount.read("train.txt");
+    mount.check_dataset(&files, 100);
+    assert!(
+        mount.status()["plan"]["prefetched"].as_u64().unwrap() > 0,
+        "the manifest was not followed at all"
+    );
+    assert!(site.nas().counters().bytes_read < SECRET as u64);
+}

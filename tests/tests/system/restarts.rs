@@ -1,0 +1,170 @@
+//! The server is killed, and its readers see only a pause.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::thread;
+
+use foreread_tests::{
+    Behaviour, LARGE, MIB, Mapping, Mount, SMALL, Site, assert_same, both_ways, bytes, eventually, names,
+    read_all,
+};
+
+fn restart(mount: &Mount) {
+    mount.await_restart(mount.kill_server());
+}
+
+#[test]
+fn open_files_mappings_and_directories_survive() {
+    for site in both_ways(Site::remote) {
+        let files =
+            [("a/b/small", SMALL), ("a/b/large", LARGE), ("cold/small", SMALL), ("cold/large", LARGE)];
+        files.iter().for_each(|(name, size)| site.put(name, &bytes(1, *size)));
+        let many = site.dataset("many", 1500, 0);
+        let mount = site.mount(&[]);
+        mount.command("warm", "a");
+        let handles = files.map(|(name, _)| File::open(mount.path(name)).unwrap());
+        let mappings =
+            files.map(|(name, _)| Mapping::new(&File::open(mount.path(name)).unwrap(), false).unwrap());
+        let inodes = files.map(|(name, _)| fs::metadata(mount.path(name)).unwrap().ino());
+        let directory = File::open(mount.path("a/b")).unwrap();
+        let mut listing = fs::read_dir(mount.path("many")).unwrap().map(|entry| entry.unwrap().file_name());
+        let mut listed: Vec<_> = listing.by_ref().take(10).collect();
+
+        restart(&mount);
+        restart(&mount);
+
+        assert_eq!(mount.status()["restarts"], 2);
+        for (i, (name, size)) in files.into_iter().enumerate() {
+            mount.check(name, 1, size);
+            assert_same(&read_all(&handles[i]).unwrap(), &bytes(1, size), name);
+            assert_same(&mappings[i].read().unwrap(), &bytes(1, size), name);
+            assert_eq!(fs::metadata(mount.path(name)).unwrap().ino(), inodes[i]);
+        }
+        rustix::fs::mkdirat(&directory, "made", rustix::fs::Mode::RWXU).unwrap();
+        assert!(site.behind("a/b/made").is_dir());
+        listed.extend(listing);
+        assert_eq!(listed.len(), many.len());
+        assert_eq!(listed, names(site.source.join("many")));
+    }
+}
+
+#[test]
+fn a_writer_goes_on_after_a_restart() {
+    for site in both_ways(Site::remote) {
+        let mount = site.mount(&[]);
+        fs::create_dir(mount.path("run")).unwrap();
+        let file = File::create_new(mount.path("run/checkpoint.tmp")).unwrap();
+        file.write_all_at(b"before ", 0).unwrap();
+        fs::rename(mount.path("run/checkpoint.tmp"), mount.path("run/checkpoint")).unwrap();
+        restart(&mount);
+        file.write_all_at(b"after", 7).unwrap();
+        file.sync_all().unwrap();
+        drop(file);
+        assert_eq!(fs::read(site.behind("run/checkpoint")).unwrap(), b"before after");
+        assert_eq!(mount.read("run/checkpoint"), b"before after");
+    }
+}
+
+#[test]
+fn a_write_just_before_the_kill_is_not_undone_by_the_cache() {
+    for site in both_ways(Site::remote) {
+        site.put("file", &bytes(1, SMALL));
+        let mount = site.mount(&["--metadata-ttl", "indefinite"]);
+        mount.command("warm", "file");
+        mount.unmount();
+        let mount = site.mount(&["--metadata-ttl", "indefinite"]);
+        mount.check("file", 1, SMALL);
+        fs::write(mount.path("file"), bytes(2, SMALL)).unwrap();
+        restart(&mount);
+        mount.check("file", 2, SMALL);
+    }
+}
+
+#[test]
+fn a_handle_does_not_switch_versions_across_a_restart() {
+    const SIZE: usize = 24 * MIB;
+    for site in both_ways(|| Site::slow(Behaviour::default())) {
+        site.put("file", &bytes(1, SIZE));
+        let mount = site.mount(&["--cache-size", "4MiB", "--memory", "4MiB"]);
+        let (handle, mut page) = (File::open(mount.path("file")).unwrap(), [0; 4096]);
+        handle.read_exact_at(&mut page, 0).unwrap();
+        site.put("file", &bytes(2, SIZE));
+        restart(&mount);
+        assert_eq!(foreread_tests::errno(handle.read_exact_at(&mut page, 20 * MIB as u64)), libc::ESTALE);
+    }
+}
+
+/// Before Linux 6.9 the kernel cannot send a request again.
+fn kernel_resends() -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version: Vec<u32> =
+        release.split(['.', '-']).take(2).map(|part| part.trim().parse().unwrap()).collect();
+    version[..] >= [6, 9][..]
+}
+
+#[test]
+fn a_read_in_flight_is_answered_by_the_next_server() {
+    for size in [SMALL, LARGE] {
+        for site in both_ways(|| Site::slow(Behaviour { pause_reads_at: Some(0), ..Behaviour::default() })) {
+            site.put("file", &bytes(1, size));
+            let mount = site.mount(&[]);
+            let path = mount.path("file");
+            let reader = thread::spawn(|| fs::read(path));
+            eventually("the read is in flight", || site.nas().counters().held > 0);
+            mount.kill_server();
+            site.nas().heal();
+            eventually("the reader has an answer", || reader.is_finished());
+            match reader.join().unwrap() {
+                Ok(read) => assert_same(&read, &bytes(1, size), "file"),
+                Err(error) => assert!(!kernel_resends(), "{error}"),
+            }
+            mount.check("file", 1, size);
+        }
+    }
+}
+
+#[test]
+fn an_append_in_flight_lands_once_or_fails() {
+    use std::io::Write;
+    for site in both_ways(|| Site::slow(Behaviour::default())) {
+        site.put("log", b"first ");
+        let mount = site.mount(&[]);
+        let mut log = File::options().append(true).open(mount.path("log")).unwrap();
+        log.write_all(b"second ").unwrap();
+        site.nas().set(|nas| nas.hang = true);
+        let writer = thread::spawn(move || log.write_all(b"third"));
+        eventually("the write is in flight", || site.nas().counters().held > 0);
+        mount.kill_server();
+        site.nas().heal();
+        eventually("the writer has an answer", || writer.is_finished());
+        let (result, log) = (writer.join().unwrap(), fs::read_to_string(site.behind("log")).unwrap());
+        assert!(
+            log == "first second third" || (result.is_err() && log == "first second "),
+            "{result:?}: {log}"
+        );
+    }
+}
+
+#[test]
+fn readers_in_mid_epoch_see_no_error() {
+    for site in both_ways(Site::remote) {
+        let files = site.dataset("data", 200, 20_000);
+        let mount = site.mount(&["--cache-size", "1MiB", "--memory", "1MiB"]);
+        assert_eq!(names(mount.path("data")).len(), 200);
+        thread::scope(|scope| {
+            let killer = scope.spawn(|| (0..3).for_each(|_| restart(&mount)));
+            while !killer.is_finished() {
+                let epoch = |worker| {
+                    for (seed, name) in files.iter().enumerate().skip(worker).step_by(4) {
+                        match fs::read(mount.path(name)) {
+                            Ok(read) => assert_same(&read, &bytes(seed as u64, 20_000), name),
+                            Err(error) => assert!(!kernel_resends(), "{name:?}: {error}"),
+                        }
+                    }
+                };
+                thread::scope(|scope| (0..4).for_each(|worker| drop(scope.spawn(move || epoch(worker)))));
+            }
+        });
+        mount.check_dataset(&files, 20_000);
+    }
+}
