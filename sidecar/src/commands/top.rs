@@ -87,7 +87,7 @@ impl View {
         let [top, middle, bottom] = Layout::vertical([
             Constraint::Length(overview.len() as u16),
             Constraint::Fill(1),
-            Constraint::Length(hottest.len() as u16 + 1),
+            Constraint::Length((hottest.len() as u16 + 1).min(frame.area().height / 4)),
         ])
         .areas(frame.area());
 
@@ -183,6 +183,6 @@ mod tests {
 
     #[test]
     fn a_tiny_terminal_shows_what_fits() {
-        assert!(screen(12, 4).contains("Mount"));
+        assert!(screen(12, 3).contains("Mount"));
     }
 }

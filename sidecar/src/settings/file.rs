@@ -42,6 +42,10 @@ fn parse(bytes: &[u8]) -> Result<Options, String> {
         .map_err(|error| locate(bytes, error.valid_up_to(), "this is not UTF-8; save the file as UTF-8"))?;
     let options: Options = toml::from_str(text)
         .map_err(|error| locate(bytes, error.span().map_or(0, |span| span.start), error.message()))?;
+    let has_no_rate = |rule: &Rule| rule.read.is_none() && rule.write.is_none();
+    if let Some(rule) = options.limit.iter().find(|rule| has_no_rate(rule.get_ref())) {
+        return Err(locate(bytes, rule.span().start, "a limit needs a `read` or a `write` rate"));
+    }
     let tuning = &options.tuning;
     for (key, value) in
         [("max-fetches", tuning.max_fetches.into()), ("lookahead-factor", tuning.lookahead_factor)]
@@ -76,35 +80,26 @@ impl TryFrom<u32> for Version {
 
 /// One `[[limit]]` table.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "RuleKeys")]
-pub struct Rule(pub LimitRule);
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "kebab-case")]
-struct RuleKeys {
+#[serde(deny_unknown_fields)]
+pub struct Rule {
     user: Option<Typed<Uid>>,
     directory: Option<Directory>,
     read: Option<Typed<Bandwidth>>,
     write: Option<Typed<Bandwidth>>,
 }
 
-impl TryFrom<RuleKeys> for Rule {
-    type Error = &'static str;
-
-    fn try_from(keys: RuleKeys) -> Result<Rule, Self::Error> {
-        if keys.read.is_none() && keys.write.is_none() {
-            return Err("a limit needs a `read` or a `write` rate");
+impl From<Rule> for LimitRule {
+    fn from(rule: Rule) -> LimitRule {
+        LimitRule {
+            uid: rule.user.map(|user| user.value.0),
+            directory: rule.directory.map(|directory| directory.0),
+            read_bytes: rule.read.and_then(|rate| rate.value.0),
+            write_bytes: rule.write.and_then(|rate| rate.value.0),
         }
-        Ok(Rule(LimitRule {
-            uid: keys.user.map(|user| user.value.0),
-            directory: keys.directory.map(|directory| directory.0),
-            read_bytes: keys.read.and_then(|rate| rate.value.0),
-            write_bytes: keys.write.and_then(|rate| rate.value.0),
-        }))
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "PathBuf")]
 struct Directory(PathBuf);
 

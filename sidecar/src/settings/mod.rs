@@ -114,7 +114,7 @@ fn with_defaults(
         limits: Limits {
             source_bytes: options.max_bandwidth.and_then(|rate| rate.value.0),
             source_operations: options.max_operations.and_then(|rate| rate.value.0),
-            rules: options.limit.into_iter().map(|rule| rule.0).collect(),
+            rules: options.limit.into_iter().map(|rule| rule.into_inner().into()).collect(),
         },
         tuning: options.tuning,
     }

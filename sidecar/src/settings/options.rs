@@ -86,7 +86,7 @@ pub struct Options {
     pub tuning: Tuning,
     #[arg(skip)]
     #[serde(skip_serializing)]
-    pub limit: Vec<Rule>,
+    pub limit: Vec<toml::Spanned<Rule>>,
 }
 
 /// `--read-only` needs no value, and `--read-only=false` overrides a lower layer.
