@@ -24,7 +24,7 @@ use subset::Subset;
 use torch::Torch;
 
 /// One epoch's order, by recipe: a generator, its seed and its place in its stream.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Order {
     shuffle: Shuffle,
     /// The fixed part of the list that `shuffle` draws from, if not the list itself.
@@ -42,7 +42,7 @@ enum Shuffle {
 }
 
 /// How one epoch's shuffle follows from the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Step {
     Repeat,
     NextSeed,

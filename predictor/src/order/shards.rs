@@ -9,7 +9,7 @@ use super::mt::Mt;
 use super::{Shuffle, Step, describe_seed, rule_first};
 
 /// How many shards WebDataset buffers before it yields the first.
-pub const INITIAL_BUFFER: u32 = 100;
+const INITIAL_BUFFER: u32 = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Shards {
@@ -21,6 +21,11 @@ pub struct Shards {
 }
 
 impl Shards {
+    /// The usual `shardshuffle` arguments. Up to the initial buffer's size, all give the same order.
+    pub fn usual_buffers(n: u32, workers: u32) -> &'static [u32] {
+        if n <= workers.saturating_mul(INITIAL_BUFFER) { &[100] } else { &[100, 1000, 2000] }
+    }
+
     pub fn indices(&self, n: u32) -> Vec<u32> {
         let workers = self.workers.max(1);
         let seeded = Mt::python(self.seed);

@@ -1,0 +1,176 @@
+//! The hot loops: MT19937's seeding recurrence, run over many candidates at once.
+//!
+//! An output below 227 needs only three words of the seeded state, the last of them 397 steps on. So a
+//! candidate costs about 400 multiplications, and no state is ever stored whole.
+
+use crate::order::mt::{FAR, LAG, SEED_MULTIPLIER, TOP_BIT, TWIST_MATRIX, seed_word, temper, twist};
+use crate::order::simd::Kernel;
+
+/// The most outputs that [`FirstOutputs`] can make.
+pub const MAX_DEPTH: usize = LAG;
+const SEED_DIVISOR: u32 = 0x9638_806d;
+const _: () = assert!(SEED_DIVISOR.wrapping_mul(SEED_MULTIPLIER) == 1);
+
+/// The first outputs of a block of seeds.
+pub struct Block<'a> {
+    pub seeds: &'a [u32],
+    outputs: &'a [u32],
+    lanes: usize,
+}
+
+impl Block<'_> {
+    /// Output `i` of each seed.
+    #[inline(always)]
+    pub fn row(&self, i: usize) -> &[u32] {
+        &self.outputs[i * self.lanes..][..self.seeds.len()]
+    }
+}
+
+/// Shows `visit` the first `depth` outputs of every seed.
+pub struct FirstOutputs<'a, F> {
+    pub seeds: &'a [u32],
+    pub depth: usize,
+    pub visit: F,
+}
+
+impl<F: FnMut(&Block)> Kernel for FirstOutputs<'_, F> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<const LANES: usize>(mut self) {
+        let mut rows = vec![[0; LANES]; self.depth.min(MAX_DEPTH)];
+        let depth = rows.len();
+        for seeds in self.seeds.chunks(LANES) {
+            let mut words = padded::<LANES>(seeds);
+            for (i, row) in rows.iter_mut().enumerate() {
+                for lane in 0..LANES {
+                    let next = seed_word(words[lane], i as u32 + 1);
+                    row[lane] = twist(words[lane], next);
+                    words[lane] = next;
+                }
+            }
+            words = forward(words, depth, FAR - 1);
+            for (i, row) in rows.iter_mut().enumerate() {
+                for lane in 0..LANES {
+                    words[lane] = seed_word(words[lane], (FAR + i) as u32);
+                    row[lane] = temper(row[lane] ^ words[lane]);
+                }
+            }
+            (self.visit)(&Block { seeds, outputs: rows.as_flattened(), lanes: LANES });
+        }
+    }
+}
+
+/// The seeds whose untempered output 0 is one of `firsts`, and output 227 one of `lagged`.
+///
+/// The two outputs differ by the twist of state words 227 and 228. Undoing it gives word 228, from which the
+/// recurrence runs back to the seed, and on to word 397 to check output 0.
+pub struct Pairs<'a> {
+    pub firsts: &'a [u32],
+    pub lagged: &'a [u32],
+}
+
+impl Kernel for Pairs<'_> {
+    type Output = Vec<u32>;
+
+    #[inline(always)]
+    fn run<const LANES: usize>(self) -> Vec<u32> {
+        let mut seeds = Vec::new();
+        for lagged in self.lagged.chunks(LANES) {
+            let outputs = padded::<LANES>(lagged);
+            for &first in self.firsts {
+                let mut words = outputs;
+                for word in &mut words {
+                    *word = word_228(*word ^ first);
+                }
+                let far = forward(words, LAG + 1, FAR);
+                let second = backward(words, LAG + 1, 1);
+                let fits =
+                    |lane: usize| far[lane] ^ twist(word_before(second[lane], 1), second[lane]) == first;
+                // Without an early exit, the common case of no match is vectorised.
+                if (0..LANES).fold(false, |any, lane| any | fits(lane)) {
+                    let lanes = (0..lagged.len()).filter(|&lane| fits(lane));
+                    seeds.extend(lanes.map(|lane| word_before(second[lane], 1)));
+                }
+            }
+        }
+        seeds
+    }
+}
+
+/// The twist keeps word 228's low bits and word 227's top bit, and only one top bit of word 228 agrees with that.
+#[inline(always)]
+fn word_228(twisted: u32) -> u32 {
+    let odd = twisted >> 31;
+    let joined = (twisted ^ (odd.wrapping_neg() & TWIST_MATRIX)) << 1 | odd;
+    let low = joined & !TOP_BIT;
+    low | ((word_before(low, LAG as u32 + 1) ^ joined) & TOP_BIT)
+}
+
+/// Word `i - 1` of a freshly seeded state, from word `i`.
+#[inline(always)]
+fn word_before(word: u32, i: u32) -> u32 {
+    let mixed = word.wrapping_sub(i).wrapping_mul(SEED_DIVISOR);
+    mixed ^ (mixed >> 30)
+}
+
+#[inline(always)]
+fn forward<const LANES: usize>(mut words: [u32; LANES], from: usize, to: usize) -> [u32; LANES] {
+    for i in from as u32 + 1..to as u32 + 1 {
+        for word in &mut words {
+            *word = seed_word(*word, i);
+        }
+    }
+    words
+}
+
+#[inline(always)]
+fn backward<const LANES: usize>(mut words: [u32; LANES], from: usize, to: usize) -> [u32; LANES] {
+    for i in (to as u32 + 1..from as u32 + 1).rev() {
+        for word in &mut words {
+            *word = word_before(*word, i);
+        }
+    }
+    words
+}
+
+#[inline(always)]
+fn padded<const LANES: usize>(words: &[u32]) -> [u32; LANES] {
+    let mut lanes = [0; LANES];
+    lanes[..words.len()].copy_from_slice(words);
+    lanes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::order::Simd;
+    use crate::order::mt::{Mt, untemper};
+
+    #[test]
+    fn every_instruction_set_makes_the_generators_outputs() {
+        let seeds = Mt::new(1).take(500);
+        for (simd, depth) in Simd::available().flat_map(|simd| [(simd, 1), (simd, 10), (simd, MAX_DEPTH)]) {
+            let mut made = Vec::new();
+            let visit = |block: &Block| {
+                let outputs = |lane| (0..depth).map(|i| block.row(i)[lane]).collect::<Vec<_>>();
+                made.extend((0..block.seeds.len()).map(outputs));
+            };
+            simd.run(FirstOutputs { seeds: &seeds, depth, visit });
+            let expected: Vec<_> = seeds.iter().map(|&seed| Mt::new(seed).take(depth)).collect();
+            assert!(made == expected, "{} at depth {depth}", simd.name());
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_recovers_seeds_from_two_outputs() {
+        let mut seeds = Mt::new(2).take(250);
+        seeds.sort_unstable();
+        let output = |i| seeds.iter().map(|&seed| untemper(Mt::at(seed, i).next_u32())).collect::<Vec<_>>();
+        for simd in Simd::available() {
+            let mut found = simd.run(Pairs { firsts: &output(0), lagged: &output(LAG as u64) });
+            found.sort_unstable();
+            assert_eq!(found, seeds, "{}", simd.name());
+        }
+    }
+}

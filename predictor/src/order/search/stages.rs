@@ -1,0 +1,239 @@
+//! What to try, each with a guess at its chance. The chances set the order of work and nothing else.
+
+use std::time::Duration;
+
+use super::clues::Clues;
+use super::hunt::{Family, Hunt, Reach, seconds_to_verify};
+use super::seeds::{FAVOURITES, Seeds, share_of_favourite};
+use super::{Evidence, deal};
+use crate::order::classic::{Classic, Library};
+
+use crate::order::torch::{Origin, SMALL_SEEDS, Torch, ULTRALYTICS_BASE};
+use crate::order::{Order, Shuffle, Subset};
+
+/// All stages together accept a wrong order about once in 2 to this power, at most.
+const MARGIN_BITS: f64 = 20.0;
+/// A stage dearer than this for its chance would come long after the sweep, which leaves it little to find.
+const MAX_SECONDS_PER_SUCCESS: f64 = 500.0;
+/// Of the earlier orders and of the hinted seeds.
+const MAX_LEADS: usize = 8;
+/// The chances that a job leaves its epochs' seeds to a seeded global generator, or to an unseeded one.
+const GLOBAL_SEED: f64 = 0.35;
+const NO_SEED: f64 = 0.3;
+/// How far into its global stream a job may be, with the chance of each stretch. Building ResNet-18 takes 23
+/// million outputs, ResNet-50 about twice that.
+const STREAM_DEPTHS: [(u64, f64); 5] =
+    [(1 << 15, 0.25), (1 << 22, 0.15), (1 << 25, 0.3), (1 << 26, 0.15), (1 << 28, 0.15)];
+/// Enough for the longest usual training.
+const MAX_EPOCHS: u32 = 300;
+
+#[derive(Clone, Debug)]
+pub struct Stage {
+    pub hunt: Hunt,
+    pub subset: Option<Subset>,
+    pub chance: f64,
+    /// The score at which a candidate is accepted.
+    pub bits: f64,
+    pub units: u64,
+    pub unit_seconds: f64,
+    /// What each slice spends on finding the opens in the subset.
+    setup_seconds: f64,
+}
+
+impl Stage {
+    /// `weight` is the chance that the sampler draws from `subset`.
+    pub fn new(hunt: Hunt, chance: f64, subset: Option<Subset>, weight: f64, clues: &Clues) -> Stage {
+        let n = subset.map_or(clues.n, |subset| subset.len_within(clues.n));
+        let (units, chance) = (hunt.units(n), chance * weight);
+        Stage {
+            subset,
+            chance,
+            bits: MARGIN_BITS + (units as f64 * hunt.orders_per_unit(n) / chance).log2(),
+            units,
+            unit_seconds: hunt.unit_seconds(clues, n),
+            setup_seconds: subset.map_or(0.0, |_| seconds_to_verify(clues.n, 0)),
+            hunt,
+        }
+    }
+
+    pub fn key(&self) -> (Hunt, Option<Subset>) {
+        (self.hunt.clone(), self.subset)
+    }
+
+    pub fn cost(&self) -> Duration {
+        self.cost_of(self.units)
+    }
+
+    pub fn cost_of(&self, units: u64) -> Duration {
+        Duration::try_from_secs_f64(self.setup_seconds + units as f64 * self.unit_seconds)
+            .unwrap_or(Duration::MAX)
+    }
+
+    pub fn seconds_per_success(&self) -> f64 {
+        self.cost().as_secs_f64() / self.chance
+    }
+}
+
+/// Every stage worth running on this evidence, each once.
+pub fn plan(evidence: &Evidence, clues: &Clues, splits: &[(Subset, f64)]) -> Vec<Stage> {
+    let mut stages = vec![Stage::new(Hunt::Splits, 0.1, None, 1.0, clues)];
+    for (age, order) in evidence.earlier.iter().take(MAX_LEADS).enumerate() {
+        let weight = 1.0 / (age as f64 + 1.0);
+        stages.push(Stage::new(Hunt::Recall(Box::new(order.clone())), 0.5, None, weight, clues));
+        let neighbours = neighbours(order).into_iter();
+        stages.extend(neighbours.map(|(hunt, chance)| Stage::new(hunt, chance, order.subset, weight, clues)));
+    }
+    let mut hunts = dictionary(clues);
+    hunts.extend(evidence.hinted_seeds.iter().take(MAX_LEADS).flat_map(|&seed| hinted(seed as u32, clues)));
+    hunts.extend(beyond_dictionary(evidence, clues));
+    for (subset, weight) in subsets(evidence, clues.n, splits) {
+        let beneath =
+            hunts.iter().map(|(hunt, chance)| Stage::new(hunt.clone(), *chance, subset, weight, clues));
+        // A likely subset is searched as deeply as the list itself would be.
+        let depth = if weight > 0.25 { weight } else { 10.0 };
+        stages.extend(beneath.filter(|stage| stage.seconds_per_success() * depth <= MAX_SECONDS_PER_SUCCESS));
+    }
+    stages.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+    let mut planned = hashbrown::HashSet::new();
+    let is_split_shards = |stage: &Stage| {
+        stage.subset.is_some() && matches!(stage.hunt, Hunt::Shuffles { family: Family::Shards, .. })
+    };
+    stages.retain(|stage| stage.units > 0 && !is_split_shards(stage) && planned.insert(stage.key()));
+    stages
+}
+
+/// What the sampler may draw from, each with its probability.
+fn subsets(evidence: &Evidence, n: u32, splits: &[(Subset, f64)]) -> Vec<(Option<Subset>, f64)> {
+    let mut odds = vec![(None, 1.0)];
+    odds.extend(splits.iter().map(|&(subset, odds)| (Some(subset), odds.min(1e30))));
+    odds.extend(evidence.earlier.first().and_then(|order| order.subset).map(|subset| (Some(subset), 3.0)));
+    // A list that was shuffled once holds every file, so no open speaks for it.
+    let hinted = evidence.hinted_seeds.iter().take(MAX_LEADS).map(|&seed| (seed, 0.05));
+    for (seed, chance) in [(42, 0.02), (0, 0.005)].into_iter().chain(hinted) {
+        let whole = |library| Subset { shuffle: Shuffle::Classic(Classic::first(library, seed)), len: n };
+        odds.extend(Library::ALL.map(|library| (Some(whole(library)), chance)));
+    }
+    let total: f64 = odds.iter().map(|(_, odds)| odds).sum();
+    // The list itself is never ruled out: an unsplit shuffle's first opens also keep to its own front.
+    odds.into_iter()
+        .map(|(subset, odds)| (subset, (odds / total).max(if subset.is_none() { 0.1 } else { 0.0 })))
+        .collect()
+}
+
+fn dictionary(clues: &Clues) -> Vec<(Hunt, f64)> {
+    let torch = |seeds, reach| Hunt::Seeds { seeds, origin: Origin::Chosen, reach };
+    let range = |start, count: u32| Seeds::Range { start, count: count.into() };
+    let favourites = Seeds::Favourites(FAVOURITES.len());
+    let mut hunts = vec![
+        (torch(favourites, Reach::WIDE), 0.2),
+        (torch(Seeds::BuiltIn, Reach::WIDE), 0.1),
+        (torch(Seeds::Resumed(MAX_EPOCHS), Reach::WIDE), 0.05),
+        (torch(range(0, SMALL_SEEDS), Reach::Anchored), 0.02),
+        (torch(range(0, SMALL_SEEDS), Reach::WIDE), 0.01),
+        (torch(range(ULTRALYTICS_BASE, SMALL_SEEDS), Reach::Anchored), 0.005),
+        (torch(Seeds::Dates, Reach::WIDE), 0.003),
+        (torch(range(SMALL_SEEDS, 100 * SMALL_SEEDS), Reach::Anchored), 0.003),
+    ];
+    for (family, chance) in families(clues) {
+        let tiers = [
+            (Seeds::Favourites(2), 0.6),
+            (favourites, 0.2),
+            (range(0, 160), 0.15),
+            (range(160, 10_000), 0.05),
+        ];
+        hunts.extend(tiers.map(|(seeds, share)| (Hunt::Shuffles { seeds, family }, chance * share)));
+    }
+    hunts.extend(later(Torch::chosen(ULTRALYTICS_BASE, 0), 0.02));
+    for (rank, &seed) in FAVOURITES.iter().enumerate() {
+        hunts.extend(later(Torch::chosen(seed, 0), 0.02 * share_of_favourite(rank)));
+    }
+    hunts
+}
+
+/// The families that cost a whole shuffle for each seed.
+fn families(clues: &Clues) -> Vec<(Family, f64)> {
+    let mut families = vec![(Family::Torch, 0.03), (Family::TorchPrefix, 0.02)];
+    families.extend(Library::ALL.map(|library| (Family::Classic(library), 0.02)));
+    // Lists of shards are short.
+    families.push((Family::Shards, 0.02 * (2_000.0 / f64::from(clues.n.max(1))).min(1.0)));
+    families
+}
+
+/// The searches for a plain `shuffle=True`.
+fn beyond_dictionary(evidence: &Evidence, clues: &Clues) -> Vec<(Hunt, f64)> {
+    let was_unseeded = matches!(
+        evidence.earlier.first(),
+        Some(Order { shuffle: Shuffle::Torch(Torch { origin: Origin::Recovered, .. }), .. })
+    );
+    let (seeded, unseeded) = if was_unseeded { (GLOBAL_SEED / 10.0, 0.9) } else { (GLOBAL_SEED, NO_SEED) };
+    let mut hunts = vec![(
+        Hunt::Seeds { seeds: Seeds::ALL, origin: Origin::Recovered, reach: Reach::Anchored },
+        unseeded,
+    )];
+    for (rank, &seed) in FAVOURITES.iter().enumerate() {
+        hunts.extend(global(seed, 0, seeded * share_of_favourite(rank)));
+    }
+    let pairs = deal::guesses(clues, evidence.batch_size).into_iter();
+    hunts.extend(pairs.map(|(first, lagged, chance)| (Hunt::Pair { first, lagged }, unseeded * chance)));
+    hunts
+}
+
+/// A hint does not say whose seed it is.
+fn hinted(seed: u32, clues: &Clues) -> Vec<(Hunt, f64)> {
+    let from = |start, count| Seeds::Range { start, count };
+    let torch = |seeds| (Hunt::Seeds { seeds, origin: Origin::Chosen, reach: Reach::WIDE }, 0.5);
+    let mut hunts =
+        vec![torch(from(seed, MAX_EPOCHS.into())), torch(from(ULTRALYTICS_BASE.wrapping_add(seed), 1))];
+    for (family, chance) in families(clues) {
+        hunts.push((Hunt::Shuffles { seeds: from(seed, 1), family }, 5.0 * chance));
+        hunts.push((Hunt::Shuffles { seeds: from(seed, MAX_EPOCHS.into()), family }, chance));
+    }
+    hunts.extend(later(Torch::chosen(seed, 0), 0.1));
+    hunts.extend(global(seed, 0, 1.0));
+    hunts
+}
+
+/// Where the same job may be some epochs on, and where a rerun of it begins.
+fn neighbours(order: &Order) -> Vec<(Hunt, f64)> {
+    let around =
+        |seed: u32| Seeds::Range { start: seed.saturating_sub(MAX_EPOCHS), count: 2 * u64::from(MAX_EPOCHS) };
+    let shuffles = |seed: u64, family| vec![(Hunt::Shuffles { seeds: around(seed as u32), family }, 0.3)];
+    let torch = match order.shuffle {
+        Shuffle::Torch(torch) => torch,
+        Shuffle::Classic(classic) => return shuffles(classic.seed, Family::Classic(classic.library)),
+        Shuffle::Shards(shards) => return shuffles(shards.seed, Family::Shards),
+    };
+    let mut hunts = later(torch, 0.3).to_vec();
+    if let Origin::Global { seed, at } = torch.origin {
+        hunts.extend(global(seed, at.saturating_sub(8 * u64::from(MAX_EPOCHS)), 1.0));
+        hunts.push((Hunt::Global { seed, from: 0, to: at, reach: Reach::Anchored }, 0.2));
+    } else {
+        hunts
+            .push((Hunt::Seeds { seeds: around(torch.seed), origin: torch.origin, reach: Reach::WIDE }, 0.3));
+    }
+    hunts
+}
+
+fn later(from: Torch, chance: f64) -> [(Hunt, f64); 2] {
+    // An epoch makes two shuffles.
+    [(8, 0.7), (2 * MAX_EPOCHS, 0.3)]
+        .map(|(shuffles, share)| (Hunt::Later { from, shuffles: shuffles.into() }, chance * share))
+}
+
+/// The stream of `seed` from output `start` on, the shallowest stretch first.
+fn global(seed: u32, start: u64, chance: f64) -> Vec<(Hunt, f64)> {
+    let stretch = |from: u64, to: u64, reach| Hunt::Global {
+        seed,
+        from: start.saturating_add(from),
+        to: start.saturating_add(to),
+        reach,
+    };
+    // For a node without the first rank.
+    let mut hunts = vec![(stretch(0, 1 << 12, Reach::WIDE), chance * 0.01)];
+    let mut from = 0;
+    for (to, share) in STREAM_DEPTHS {
+        hunts.push((stretch(from, to, Reach::Anchored), chance * share));
+        from = to;
+    }
+    hunts
+}
