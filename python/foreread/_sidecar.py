@@ -44,7 +44,9 @@ class Sidecar:
     def warn(self, reason: str) -> None:
         if not self._warned:
             self._warned = True
-            warnings.warn(f"foreread gets no hints, so reads may be slower: {reason}", HintWarning, stacklevel=2)
+            warnings.warn(
+                f"foreread gets no hints, so reads may be slower: {reason}", HintWarning, stacklevel=2
+            )
 
     def send(self, indices: list[int]) -> None:
         """Tries again at each epoch, since a sidecar may start late or restart."""

@@ -58,7 +58,9 @@ def test_a_weighted_sampler_is_fetched_ahead(mount, evident, monkeypatch):
     torch.manual_seed(0)
     dataset = ImageFolder(mount, loader=check)
     sampler = WeightedRandomSampler([1 + label for label in dataset.targets], FILES)
-    sampler = foreread.hinted(sampler, dataset) if evident else foreread.hinted(sampler, range(FILES), path=mount)
+    sampler = (
+        foreread.hinted(sampler, dataset) if evident else foreread.hinted(sampler, range(FILES), path=mount)
+    )
     for _ in range(2):
         for intact, _ in DataLoader(dataset, 10, sampler=sampler, num_workers=2):
             assert intact.all()

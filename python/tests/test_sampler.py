@@ -93,7 +93,10 @@ SAMPLERS = {
     "module's generator": lambda g: ("sampler", FromModule()),
     "eager": lambda g: ("sampler", Eager()),
     "list": lambda g: ("sampler", list(range(N))),
-    "batches": lambda g: ("batch_sampler", data.BatchSampler(data.RandomSampler(range(N), generator=g), 5, False)),
+    "batches": lambda g: (
+        "batch_sampler",
+        data.BatchSampler(data.RandomSampler(range(N), generator=g), 5, False),
+    ),
     "balanced": lambda g: ("batch_sampler", Balanced()),
 }
 
@@ -169,12 +172,21 @@ def test_it_stands_in_for_the_sampler(told):
     sampler.set_epoch(3)
     sampler.seed = 7
     assert (inner.epoch, inner.seed, len(sampler)) == (3, 7, N // 2)
-    assert list(sampler) == list(pickle.loads(pickle.dumps(sampler))) == list(copy.deepcopy(sampler)) == list(inner)
+    assert (
+        list(sampler)
+        == list(pickle.loads(pickle.dumps(sampler)))
+        == list(copy.deepcopy(sampler))
+        == list(inner)
+    )
 
 
 @pytest.mark.parametrize(
     ("command", "items", "reason"),
-    [(None, [2, 0, 1], "foreread"), ("/no/such/command", [2, 0, 1], "No such file"), (None, ["a"], "not indices")],
+    [
+        (None, [2, 0, 1], "foreread"),
+        ("/no/such/command", [2, 0, 1], "No such file"),
+        (None, ["a"], "not indices"),
+    ],
 )
 def test_it_warns_once_and_goes_on(command, items, reason, tmp_path, monkeypatch):
     monkeypatch.setattr(_sidecar, "PATIENCE_SECONDS", 60)

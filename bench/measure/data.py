@@ -1,0 +1,131 @@
+"""Generated datasets, made on first use and kept. Each image is a JPEG that carries its own checksum."""
+
+import io
+import json
+import os
+import random
+import shutil
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import Image
+
+HOME = Path(os.environ.get("BENCH_HOME", f"/var/tmp/foreread-bench-{os.getuid()}")).resolve()
+MIB = 1 << 20
+PHOTO_BYTES = 110_000
+FILES_IN_DIRECTORY = 1000
+TENSOR_BYTES = 8 * MIB
+COMMENT = b"\xff\xfe"
+MAX_COMMENT_BYTES = 60_000
+
+
+def _kept(name: str, make: Callable[[Path], None]) -> Path:
+    root = HOME / "data" / name
+    if not root.exists():
+        print(f"(making {root})", flush=True)
+        partial = root.with_name(name + ".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        make(partial)
+        partial.rename(root)
+        os.sync()
+    return root
+
+
+def _checksum(name: str, body: bytes | memoryview) -> bytes:
+    return zlib.crc32(body, zlib.crc32(name.encode())).to_bytes(4)
+
+
+def verify(path: str, content: bytes) -> None:
+    if content[6:10] != _checksum(os.path.basename(path), memoryview(content)[10:]):
+        raise ValueError(f"wrong bytes read from {path}")
+
+
+def _write_photos(count: int, folder: Callable[[int], Path]) -> list[Path]:
+    """Pads one small picture with comments. Names are random, so no two orders of them agree."""
+    rng, picture = random.Random(count), io.BytesIO()
+    Image.linear_gradient("L").resize((64, 64)).convert("RGB").save(picture, "JPEG")
+    paths = [folder(at) / f"{name:08x}.jpg" for at, name in enumerate(rng.sample(range(1 << 32), count))]
+    for path in paths:
+        body, padding = b"", int(PHOTO_BYTES * rng.uniform(0.4, 1.6)) - picture.tell()
+        while (size := min(padding, MAX_COMMENT_BYTES)) > 0:
+            body += COMMENT + (size + 2).to_bytes(2) + rng.randbytes(size)
+            padding -= size
+        body += picture.getvalue()[2:]
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"\xff\xd8" + COMMENT + (6).to_bytes(2) + _checksum(path.name, body) + body)
+    return paths
+
+
+def classes(count: int) -> Path:
+    def make(root: Path) -> None:
+        _write_photos(count, lambda at: root / f"class{at % max(2, count // FILES_IN_DIRECTORY):04}")
+
+    return _kept(f"classes-{count}", make)
+
+
+def captioned(count: int) -> Path:
+    def make(root: Path) -> None:
+        rows = [f'{path.name},"a photo, plain"\n' for path in _write_photos(count, lambda _: root)]
+        (root / "metadata.csv").write_text("file_name,text\n" + "".join(rows))
+
+    return _kept(f"captioned-{count}", make)
+
+
+def detection(count: int) -> Path:
+    def make(root: Path) -> None:
+        (root / "labels/train").mkdir(parents=True)
+        for path in _write_photos(count, lambda _: root / "images/train"):
+            (root / "labels/train" / f"{path.stem}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
+
+    return _kept(f"detection-{count}", make)
+
+
+def weights(size: int) -> Path:
+    """A directory with one `model.safetensors`, of tensors of `TENSOR_BYTES` each."""
+
+    def make(root: Path) -> None:
+        spans = [[start, start + TENSOR_BYTES] for start in range(0, size, TENSOR_BYTES)]
+        tensor = {"dtype": "U8", "shape": [TENSOR_BYTES]}
+        header = json.dumps({f"t{at:04}": tensor | {"data_offsets": span} for at, span in enumerate(spans)})
+        rng = random.Random(size)
+        with open(root / "model.safetensors", "wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header.encode())
+            file.writelines(rng.randbytes(TENSOR_BYTES) for _ in spans)
+
+    return _kept(f"weights-{size // MIB}", make)
+
+
+def crowd(counts: tuple[int, int, int]) -> dict[int, Path]:
+    """A root with each of three rising counts of tiny files, named as ImageNet's. Each lies in the next."""
+    roots = dict(zip(counts, ("part/part", "part", "."), strict=True))
+
+    def make(root: Path) -> None:
+        for at in range(counts[-1]):
+            name = f"n{at // FILES_IN_DIRECTORY:08}"
+            if at % FILES_IN_DIRECTORY == 0:
+                folder = root / next(part for count, part in roots.items() if at < count) / name
+                folder.mkdir(parents=True)
+            with open(f"{folder}/{name}_{at * 7919 % 100_003}.JPEG", "wb", buffering=0) as file:
+                # The outermost files are only ever listed or opened, and so need take no blocks.
+                file.write(name.encode() if at < counts[1] else b"")
+
+    top = _kept(f"crowd-{counts[-1]}", make)
+    return {count: top / part for count, part in roots.items()}
+
+
+def files(root: Path) -> list[str]:
+    return sorted(f"{folder}/{name}" for folder, _, names in os.walk(root) for name in names)
+
+
+def size(root: Path) -> int:
+    return sum(map(os.path.getsize, files(root)))
+
+
+def drop_pages(root: Path) -> None:
+    """Takes the files out of the page cache."""
+    for path in filter(os.path.isfile, files(root)):
+        with open(path, "rb") as file:
+            os.fdatasync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

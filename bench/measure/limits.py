@@ -1,0 +1,94 @@
+"""Measures foreread against each of its goals, beside the local disk, the bare NAS and rclone."""
+
+import argparse
+import json
+import statistics
+import sys
+import textwrap
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+from .rows import epochs, large, scale, small
+from .sites import TARGETS, TITLES, machine, parse_targets
+from .trial import Outcome, Trial
+
+ROWS: dict[str, Callable[[Trial], Outcome]] = {
+    "cold-read": large.cold_read,
+    "cold-mmap": large.cold_mmap,
+    "sparse": large.sparse,
+    "warm-large": large.warm,
+    "checkpoint": large.checkpoint,
+    "warm-small": small.warm,
+    "walk": small.walk,
+    "label-scan": small.label_scan,
+    "no-compute": epochs.no_compute,
+    "slow-link": epochs.slow_link,
+    "ssd-writes": epochs.ssd_writes,
+    "memory": scale.memory,
+    "simulator": scale.simulator,
+    "remount": scale.remount,
+    "idle": epochs.idle,
+}
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def show(outcome: Outcome) -> None:
+    print(textwrap.fill(outcome.method, 110, initial_indent="   ", subsequent_indent="   "))
+    for quantity, targets in outcome.samples.items():
+        cells = []
+        for target, values in targets.items():
+            spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
+            cells.append(f"{TITLES[target]} {number(statistics.median(values))}{spread}")
+        print(f"   {quantity}: {'; '.join(cells)}")
+    for goal in outcome.goals:
+        bound = f"at least {goal.at_least:g}" if goal.at_least else f"at most {goal.at_most:g}"
+        verdict = {True: "met", False: "MISSED", None: "-"}[goal.met]
+        figure = "not measured" if goal.figure is None else number(goal.figure)
+        print(f"   {verdict:6} {goal.what}: {figure} (goal: {bound})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("bench/limits", description=__doc__)
+    parser.add_argument("row", nargs="*", help=f"of {', '.join(ROWS)} (default: all)")
+    parser.add_argument("--targets", type=parse_targets, default=TARGETS, help=f"of {','.join(TARGETS)}")
+    parser.add_argument("--repeats", type=int, choices=range(1, 101), metavar="N", help="default: 3")
+    parser.add_argument("--quick", action="store_true", help="a sixteenth of the size, once, as a smoke test")
+    parser.add_argument("--json", type=Path, help="write the results here, beside those of other rows")
+    args = parser.parse_args()
+    if unknown := set(args.row) - set(ROWS):
+        parser.error(f"no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
+
+    trial = Trial(args.targets, args.repeats or (1 if args.quick else 3), args.quick)
+    results = (
+        json.loads(args.json.read_text()) if args.json and args.json.exists() else {"version": 1, "rows": {}}
+    )
+    short = []
+    for name in args.row or ROWS:
+        print(f"== {name}", flush=True)
+        start = time.monotonic()
+        try:
+            outcome = ROWS[name](trial)
+        except Exception:
+            traceback.print_exc()
+            short.append(f"{name} (failed)")
+            continue
+        show(outcome)
+        print(f"   took {time.monotonic() - start:.0f} s", flush=True)
+        if not args.quick and any(goal.met is False for goal in outcome.goals):
+            short.append(name)
+        goals = [asdict(goal) | {"met": goal.met} for goal in outcome.goals]
+        results["rows"][name] = asdict(outcome) | {"goals": goals, "quick": args.quick, "machine": machine()}
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=1) + "\n")
+    if short:
+        sys.exit(f"short of the goal: {', '.join(short)}")
+
+
+if __name__ == "__main__":
+    main()
