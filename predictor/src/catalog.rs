@@ -1,0 +1,96 @@
+//! What jobs have shown or said about their datasets before opening a sample: listings, manifests and hints.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashbrown::HashSet;
+
+use crate::index::{Manifest, PassedOver};
+use crate::tree::Tree;
+use crate::{Action, FileId, Time, UserId};
+
+/// Of each kind of thing, only this many of the latest are kept: enough for one from each rank of a node.
+const MAX_KEPT: usize = 16;
+const MAX_MANIFEST_BYTES: usize = 512 << 20;
+/// The ranks of one job read the same manifest within this time. A later read may find it changed.
+const MANIFEST_FRESH: Duration = Duration::from_secs(60);
+
+pub struct ManifestFile {
+    pub file: FileId,
+    pub user: UserId,
+    asked_at: Time,
+    pub content: Option<Result<Manifest, PassedOver>>,
+}
+
+pub struct IndicesHint {
+    pub user: UserId,
+    pub len: Option<u32>,
+    pub indices: Vec<u32>,
+    pub highest: u32,
+}
+
+impl IndicesHint {
+    pub fn fits(&self, user: UserId, len: u32) -> bool {
+        self.user == user && self.highest < len && self.len.is_none_or(|hinted| hinted == len)
+    }
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    /// Directories that a reader listed.
+    pub walked: HashSet<FileId>,
+    /// These four have the latest first.
+    pub manifests: VecDeque<ManifestFile>,
+    pub seeds: VecDeque<(UserId, u64)>,
+    pub lists: VecDeque<(UserId, Vec<FileId>)>,
+    pub indices: VecDeque<Arc<IndicesHint>>,
+    to_read: VecDeque<Action>,
+}
+
+pub fn keep_latest<T>(kept: &mut VecDeque<T>, item: T) {
+    kept.push_front(item);
+    kept.truncate(MAX_KEPT);
+}
+
+impl Catalog {
+    /// A job opened a file that may list its dataset.
+    pub fn saw_manifest(&mut self, now: Time, file: FileId, user: UserId) {
+        let same = |known: &ManifestFile| known.file == file && known.user == user;
+        if !self.manifests.iter().any(|known| same(known) && now < known.asked_at + MANIFEST_FRESH) {
+            self.manifests.retain(|known| !same(known));
+            keep_latest(&mut self.manifests, ManifestFile { file, user, asked_at: now, content: None });
+            keep_latest(&mut self.to_read, Action::ReadManifest { file, user });
+        }
+    }
+
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.to_read.pop_back()
+    }
+
+    pub fn parsed(&mut self, file: FileId, content: &Result<Manifest, PassedOver>) {
+        let mut bytes = 0;
+        self.manifests.retain_mut(|known| {
+            if known.file == file {
+                known.content = Some(content.clone());
+            }
+            let columns = known.content.iter().flatten().flat_map(|manifest| &manifest.columns);
+            bytes += columns.map(|column| column.cells.len()).sum::<usize>();
+            known.file == file || bytes <= MAX_MANIFEST_BYTES
+        });
+    }
+
+    pub fn removed(&mut self, id: FileId) {
+        self.walked.remove(&id);
+        self.manifests.retain(|known| known.file != id);
+    }
+
+    pub fn notes(&self, tree: &Tree) -> Vec<String> {
+        let note = |known: &ManifestFile| {
+            let PassedOver(why) = known.content.as_ref()?.as_ref().err()?;
+            let name = String::from_utf8_lossy(tree.name(known.file));
+            Some(format!("{} was not used as a manifest: {why}", name.escape_debug()))
+        };
+        self.manifests.iter().filter_map(note).collect()
+    }
+}

@@ -1,0 +1,121 @@
+//! The one budget of work in flight on the source.
+//!
+//! More fetches hide more latency until the link is full. Past that they only queue, and a reader's own miss
+//! queues behind them. So the limit sinks while fetches take several times what they took at best.
+
+use std::time::Duration;
+
+use hashbrown::HashMap;
+
+use crate::store::MAX_WINDOW_FILE;
+use crate::{Action, FileId, Outcome, Time};
+
+/// The limit does not sink below this, which keeps a full link busy.
+const MIN_LIMIT: f64 = 16.0;
+/// Fetches that take this many times the best average are queueing.
+const QUEUEING: f64 = 4.0;
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
+
+pub struct Fetches {
+    /// With the id of the stream that asked, if one did.
+    in_flight: HashMap<(FileId, bool), Option<u64>>,
+    max: u32,
+    limit: f64,
+    /// In seconds: a moving average, and its lowest value.
+    latency: Option<f64>,
+    best_latency: f64,
+    backoff: Duration,
+    paused_until: Option<Time>,
+}
+
+/// A manifest may be fetched and parsed at the same time.
+fn key(action: Action) -> (FileId, bool) {
+    match action {
+        Action::Fetch { file, .. } | Action::Revalidate { file, .. } => (file, true),
+        Action::List { dir: id, .. } | Action::ReadManifest { file: id, .. } => (id, false),
+    }
+}
+
+impl Fetches {
+    pub fn new(max: u32) -> Fetches {
+        Fetches {
+            in_flight: HashMap::new(),
+            max,
+            limit: max.into(),
+            latency: None,
+            best_latency: f64::INFINITY,
+            backoff: Duration::ZERO,
+            paused_until: None,
+        }
+    }
+
+    pub fn set_max(&mut self, max: u32) {
+        if max != self.max {
+            (self.max, self.limit) = (max, max.into());
+        }
+    }
+
+    pub fn count(&self) -> u32 {
+        self.in_flight.len() as u32
+    }
+
+    /// While the source fails, one fetch at a time finds out whether it is back.
+    pub fn limit(&self) -> u32 {
+        if self.backoff.is_zero() { self.limit as u32 } else { self.max.min(1) }
+    }
+
+    pub fn has_room(&mut self, now: Time) -> bool {
+        self.paused_until.take_if(|until| *until <= now);
+        self.paused_until.is_none() && self.count() < self.limit()
+    }
+
+    pub fn paused_until(&self) -> Option<Time> {
+        self.paused_until
+    }
+
+    pub fn is_fetching(&self, file: FileId) -> bool {
+        self.in_flight.contains_key(&(file, true))
+    }
+
+    pub fn is_in_flight(&self, action: Action) -> bool {
+        self.in_flight.contains_key(&key(action))
+    }
+
+    pub fn start(&mut self, action: Action, stream: Option<u64>) {
+        self.in_flight.insert(key(action), stream);
+    }
+
+    /// Returns the stream that asked for the action.
+    pub fn finish(&mut self, now: Time, action: Action, outcome: Outcome) -> Option<u64> {
+        match outcome {
+            Outcome::Failed if self.paused_until.is_none_or(|until| until <= now) => {
+                self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, MAX_BACKOFF);
+                self.paused_until = Some(now + self.backoff);
+            }
+            Outcome::Done { bytes, took } => {
+                self.backoff = Duration::ZERO;
+                if matches!(action, Action::Fetch { .. }) && bytes <= MAX_WINDOW_FILE {
+                    self.adapt(took.as_secs_f64());
+                }
+            }
+            _ => {}
+        }
+        self.in_flight.remove(&key(action))?
+    }
+
+    fn adapt(&mut self, took: f64) {
+        let latency = self.latency.map_or(took, |mean| mean + (took - mean) / 32.0);
+        self.latency = Some(latency);
+        self.best_latency = self.best_latency.min(latency).max(1e-4);
+        if latency <= QUEUEING * self.best_latency {
+            self.limit += 0.5;
+        } else if self.limit > MIN_LIMIT {
+            self.limit -= 0.5;
+        } else {
+            // Not our queue: the source, or the size of the files, has changed.
+            self.best_latency *= 1.02;
+        }
+        self.limit = self.limit.min(self.max.into());
+    }
+}

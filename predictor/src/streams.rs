@@ -1,0 +1,170 @@
+//! All streams: which one an open belongs to, whose turn it is, and when one is given up.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use crate::index::Manifest;
+use crate::store::{NOBODY, Owner};
+use crate::stream::{Affinity, Open, Stream, World, is_within};
+use crate::{Action, FileId, Task, Time, UserId};
+
+const MAX_STREAMS: usize = 64;
+/// A stream with no open or close for this long stops planning.
+const PARK_AFTER: Duration = Duration::from_secs(30);
+/// Validation and checkpoints take minutes, so a parked stream keeps its share of the disk for this long...
+const DISOWN_AFTER: Duration = Duration::from_secs(600);
+/// ...and its tables for this long.
+const FORGET_AFTER: Duration = Duration::from_secs(3600);
+/// Past this many opens, files that could be manifests are a dataset themselves.
+const MANIFEST_OPENS: u64 = 8;
+
+/// The oldest first.
+#[derive(Default)]
+pub struct Streams {
+    pub all: Vec<Stream>,
+    last_id: u64,
+}
+
+impl Streams {
+    pub fn by_id(&mut self, id: u64) -> Option<&mut Stream> {
+        self.all.iter_mut().find(|stream| stream.id == id)
+    }
+
+    pub fn of_user(&mut self, user: UserId) -> impl Iterator<Item = &mut Stream> {
+        self.all.iter_mut().filter(move |stream| stream.user == user)
+    }
+
+    fn surest(&self, world: &World, user: UserId, file: FileId) -> Option<(Affinity, usize)> {
+        let own = self.all.iter().enumerate().filter(|(_, stream)| stream.user == user);
+        let claims = own.filter_map(|(i, stream)| Some((stream.affinity(&world.tree, file)?, i)));
+        claims.max_by_key(|&(affinity, i)| (affinity, Reverse(i)))
+    }
+
+    /// The stream that `file` belongs to, which is a new one if need be.
+    pub fn for_file(&mut self, world: &mut World, user: UserId, file: FileId) -> &mut Stream {
+        let i = self.surest(world, user, file).map_or_else(|| self.start(world, user, file), |(_, i)| i);
+        &mut self.all[i]
+    }
+
+    /// Gives the open to its stream, and returns that stream's account.
+    pub fn open(&mut self, world: &mut World, user: UserId, open: &Open) -> Owner {
+        let surest = self.surest(world, user, open.file);
+        for (i, stream) in self.all.iter_mut().enumerate().filter(|(_, s)| s.user == user && !s.parked) {
+            let is_sample = surest.is_some_and(|(affinity, its)| its == i || affinity > Affinity::Nearby);
+            if stream.open_companion(world, open, is_sample) {
+                return stream.owner;
+            }
+        }
+        let spans = |stream: &Stream| stream.user == user && stream.may_span(world, open.file, open.thread);
+        let i = match surest.map(|(_, i)| i).or_else(|| self.all.iter().position(spans)) {
+            Some(i) => i,
+            None => self.start(world, user, open.file),
+        };
+        let stream = &mut self.all[i];
+        let (owner, root) = (stream.owner, stream.dataset.root);
+        stream.open(world, open);
+        if stream.samples() <= MANIFEST_OPENS && Manifest::is_likely_name(world.tree.name(open.file)) {
+            world.catalog.saw_manifest(world.now, open.file, user);
+        }
+        if stream.dataset.root != root {
+            self.merge_into(world, i, open.file);
+        }
+        owner
+    }
+
+    /// Workers that began in different directories of one dataset each began a stream.
+    fn merge_into(&mut self, world: &mut World, mut keeper: usize, file: FileId) {
+        let (id, user, root) = (self.all[keeper].id, self.all[keeper].user, self.all[keeper].dataset.root);
+        let is_part = |stream: &Stream, world: &World| {
+            (stream.id != id && stream.user == user && stream.is_young() && !stream.parked)
+                && stream.dataset.is_alike(&world.tree, file)
+                && is_within(&world.tree, stream.dataset.root, root)
+        };
+        while let Some(i) = self.all.iter().position(|stream| is_part(stream, world)) {
+            let part = self.remove(world, i);
+            keeper -= usize::from(i < keeper);
+            self.all[keeper].absorb(&part);
+        }
+    }
+
+    fn start(&mut self, world: &mut World, user: UserId, file: FileId) -> usize {
+        if self.all.len() >= MAX_STREAMS {
+            let value = |stream: &Stream| (!stream.is_young(), stream.last_active);
+            let least = (0..self.all.len()).min_by_key(|&i| value(&self.all[i])).unwrap_or(0);
+            self.remove(world, least);
+        }
+        let owner = (1..=Owner::MAX).find(|&owner| self.all.iter().all(|stream| stream.owner != owner));
+        self.last_id += 1;
+        self.all.push(Stream::new(self.last_id, owner.unwrap_or(NOBODY), user, file, world));
+        self.all.len() - 1
+    }
+
+    fn remove(&mut self, world: &mut World, i: usize) -> Stream {
+        let mut stream = self.all.remove(i);
+        stream.release_claims(&mut world.store);
+        world.store.disown(stream.owner);
+        stream
+    }
+
+    /// Parks idle streams, and shares out the room among the others.
+    pub fn review(&mut self, world: &mut World) {
+        let now = world.now;
+        if !self.all.iter().any(|stream| stream.needs_review(now)) {
+            return;
+        }
+        let idle = |stream: &Stream| now.saturating_sub(stream.last_active);
+        while let Some(i) = self.all.iter().position(|stream| stream.parked && idle(stream) >= FORGET_AFTER) {
+            self.remove(world, i);
+        }
+        self.all.iter_mut().filter(|s| !s.parked && idle(s) >= PARK_AFTER).for_each(|stream| stream.park(world));
+        let would_fit = |stream: &Stream| {
+            let room = world.store.disk_share(stream.owner)..=world.settings.disk_bytes;
+            !stream.parked && stream.dataset_cost(world).is_some_and(|cost| room.contains(&cost))
+        };
+        let is_crowded = self.all.iter().any(|stream| stream.parked) && self.all.iter().any(would_fit);
+        for stream in self.all.iter().filter(|stream| stream.parked) {
+            if is_crowded || stream.is_young() || idle(stream) >= DISOWN_AFTER {
+                world.store.disown(stream.owner);
+            }
+        }
+        // Training and validation take turns, and the one that waits needs only its first few files.
+        let is_busy = |stream: &Stream| stream.follows_order() && idle(stream) < Duration::from_secs(2);
+        let busy = self.all.iter().filter(|stream| is_busy(stream)).count().max(1) as u64;
+        for stream in self.all.iter_mut().filter(|stream| stream.needs_review(now)) {
+            let parts = if is_busy(stream) { busy } else { busy * 4 };
+            stream.review(world, world.settings.memory_bytes / parts);
+        }
+    }
+
+    /// Asks the stream with the least in flight first, so that each gets an equal part of the fetches.
+    pub fn next_action(&mut self, world: &mut World) -> Option<(Action, u64)> {
+        let mut asked = 0u64;
+        loop {
+            let waiting = self.all.iter_mut().enumerate().filter(|(i, s)| asked & 1 << i == 0 && !s.parked);
+            let (i, stream) = waiting.min_by_key(|(_, stream)| stream.in_flight)?;
+            asked |= 1 << i;
+            if let Some(action) = stream.next_action(world) {
+                stream.in_flight += 1;
+                return Some((action, stream.id));
+            }
+        }
+    }
+
+    pub fn next_task(&mut self, world: &World) -> Option<Task> {
+        loop {
+            let costs = self.all.iter_mut().filter_map(|stream| Some((stream.next_task_cost(world)?, stream)));
+            if let Some(task) = costs.min_by_key(|(cost, _)| *cost)?.1.next_task(world) {
+                return Some(task);
+            }
+        }
+    }
+
+    pub fn next_wake(&self, world: &World) -> Option<Time> {
+        let active = self.all.iter().filter(|stream| !stream.parked);
+        let times = active.flat_map(|stream| {
+            let park = (stream.last_active + PARK_AFTER).max(stream.next_review()).max(world.now + Duration::from_millis(1));
+            [Some(park), stream.next_check(world), world.fetches.paused_until()]
+        });
+        times.flatten().filter(|&at| at > world.now).min()
+    }
+}

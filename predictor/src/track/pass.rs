@@ -1,0 +1,401 @@
+//! One job's way through one epoch: where its readers are, and which files come next.
+//!
+//! Each share of the deal has a *lane* with its own frontier, since ranks drift apart. Files are claimed from the
+//! slowest reader to a lookahead past the fastest, and released when they are opened or left far behind.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use fixedbitset::FixedBitSet;
+
+use super::Sequence;
+use super::chains::{Chain, Chains};
+use super::deal::{Deal, Sample};
+use crate::FileId;
+use crate::order::Order;
+use crate::store::{Owner, Store};
+
+/// A chain this long is believed wherever it lies.
+const SURE_CHAIN: u8 = 5;
+/// The workers of one rank are no further apart than this. A chain beyond it is another job, or a resumed one.
+const MAX_SPREAD: u32 = 32_768;
+/// Enough for a few periods of 64 ranks' batches of 256.
+const MAX_SAMPLES: usize = 16_384;
+/// After a miss, this many of the same reader's next files go first.
+const URGENT_STEPS: u32 = 8;
+const MAX_URGENT: usize = 512;
+/// An explained open earns this much trust, and one that nothing explains costs 1.
+const TRUST_EARNED: u32 = 4;
+const MAX_TRUST: u32 = 48;
+
+/// Where a sequence came from.
+#[derive(Clone)]
+pub enum Source {
+    Scan,
+    Shuffle(Order),
+    Replay,
+    Hint,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    /// It is expected to begin: the next epoch, or a hint.
+    Awaited,
+    Live,
+    /// It does not predict the opens, and plans nothing until it does.
+    Dormant,
+}
+
+/// An open, placed in the sequence.
+#[derive(Clone, Copy)]
+pub struct Sighting {
+    position: u32,
+    thread: u32,
+    chain: Chain,
+    near: bool,
+    pub explained: bool,
+    /// The plan had claimed it.
+    pub foreseen: bool,
+}
+
+impl Sighting {
+    /// Of several passes, the open belongs to the one where this is greatest.
+    pub fn merit(&self) -> (bool, bool, u8) {
+        (self.explained, self.near, self.chain.length.min(SURE_CHAIN))
+    }
+
+    pub fn chain_length(&self) -> u8 {
+        self.chain.length
+    }
+}
+
+/// Counted in the steps of a share.
+#[derive(Clone, Copy, Default)]
+struct Lane {
+    len: u32,
+    /// One past the furthest open. 0 until the lane's first.
+    frontier: u32,
+    planned: u32,
+    checked: u32,
+    released: u32,
+}
+
+pub struct Pass {
+    pub sequence: Arc<Sequence>,
+    pub source: Source,
+    /// The list that the sequence is an order of, and its label.
+    pub list: Option<(Arc<Sequence>, String)>,
+    pub state: State,
+    /// The stream's count of opens at the last one that this pass explained.
+    pub last_tick: u32,
+    /// How far apart the readers of one lane have lately been.
+    pub spread: u32,
+    pub claims: u32,
+    /// The step at which the epoch before was cut short.
+    pub cut: Option<u32>,
+    deal: Deal,
+    lanes: Vec<Lane>,
+    chains: Chains,
+    read: FixedBitSet,
+    claimed: FixedBitSet,
+    urgent: VecDeque<u32>,
+    samples: Vec<Sample>,
+    next_inference: usize,
+    reads: u32,
+    trust: u32,
+}
+
+impl Pass {
+    pub fn new(sequence: Arc<Sequence>, source: Source, state: State) -> Pass {
+        let len = sequence.len();
+        Pass {
+            chains: Chains::new(len, matches!(source, Source::Replay)),
+            sequence,
+            source,
+            list: None,
+            state,
+            last_tick: 0,
+            spread: 0,
+            claims: 0,
+            cut: None,
+            deal: Deal::default(),
+            lanes: vec![Lane { len, ..Lane::default() }],
+            read: FixedBitSet::with_capacity(len as usize),
+            claimed: FixedBitSet::with_capacity(len as usize),
+            urgent: VecDeque::new(),
+            samples: Vec::new(),
+            next_inference: 4,
+            reads: 0,
+            trust: (len / 4).clamp(4, MAX_TRUST),
+        }
+    }
+
+    /// The same job's next epoch, dealt in the same way.
+    pub fn successor(&self, sequence: Arc<Sequence>, source: Source, store: &mut Store) -> Pass {
+        let mut next = Pass::new(sequence, source, State::Awaited);
+        next.set_deal(self.deal.clone(), store);
+        (next.list, next.spread) = (self.list.clone(), self.spread);
+        // Until then, the inherited deal rests on more than a new one would.
+        next.next_inference = self.next_inference.min(MAX_SAMPLES);
+        next
+    }
+
+    /// Tries the sequence on a stream's latest opens, as (file, thread, tick), and joins it where they end.
+    /// The pass is live if they follow it. A search has `vouched` for its order, which then needs less.
+    pub fn catch_up(&mut self, opens: &[(FileId, u32, u32)], vouched: bool, store: &mut Store) -> u32 {
+        let placed = opens.iter().filter_map(|&(file, thread, _)| {
+            self.sequence.position(file).map(|position| Sample { thread, position })
+        });
+        self.samples = placed.collect();
+        self.infer_deal(store);
+        let sightings: Vec<Sighting> =
+            opens.iter().filter_map(|&(file, thread, tick)| self.consider(file, thread, tick)).collect();
+        let latest = &sightings[sightings.len() - sightings.len().div_ceil(4)..];
+        if !vouched && !latest.iter().any(|sighting| sighting.chain.length >= SURE_CHAIN) {
+            return 0;
+        }
+        self.state = State::Live;
+        self.last_tick = opens.last().map_or(0, |&(_, _, tick)| tick);
+        let longest = sightings.iter().map(|sighting| sighting.chain.length).max().unwrap_or(0);
+        let linked = sightings.iter().filter(|sighting| sighting.chain.length >= longest.clamp(1, 2));
+        for sighting in linked {
+            self.advance(sighting, store);
+        }
+        sightings.iter().filter(|sighting| sighting.chain.length > 0).count() as u32
+    }
+
+    /// Places an open. Every pass sees every open of its stream.
+    pub fn consider(&mut self, file: FileId, thread: u32, tick: u32) -> Option<Sighting> {
+        let stride = self.deal.stride();
+        let mut positions = self.sequence.positions(file);
+        if positions.len() > 1 {
+            let behind = |i: usize| self.deal.position(i, self.lanes[i].released);
+            let from = (0..self.lanes.len()).map(behind).min().unwrap_or(0);
+            positions = &positions[positions.partition_point(|&p| p < from).min(positions.len() - 1)..];
+        }
+        let unread = positions.iter().rev().skip(positions.len().saturating_sub(64));
+        let (position, chain) = unread
+            .map(|&position| (position, self.chains.find(position, thread, tick, stride)))
+            .max_by_key(|&(position, chain)| (!self.read[position as usize], chain.length))?;
+        self.chains.record(position, thread, tick, stride, chain);
+
+        let share = self.deal.share_of(position);
+        let lane = self.lanes[share.unwrap_or(0)];
+        let distance = self.deal.step(share.unwrap_or(0), position).abs_diff(lane.frontier);
+        let near = share.is_some() && distance <= self.slack();
+        let needed = match self.state {
+            State::Live if near => 1,
+            State::Awaited if near => 2,
+            State::Dormant if near => SURE_CHAIN - 1,
+            State::Live if share.is_none() && distance <= self.slack() => 2,
+            _ => SURE_CHAIN,
+        };
+        let within_reach = near || (distance <= MAX_SPREAD && self.state == State::Live);
+        let explained = chain.length >= needed && within_reach && !self.read[position as usize];
+        Some(Sighting { position, thread, chain, near, explained, foreseen: self.claimed[position as usize] })
+    }
+
+    /// Takes an open that no other pass has a better claim to.
+    pub fn accept(&mut self, sighting: &Sighting, tick: u32, store: &mut Store) {
+        if sighting.explained {
+            (self.state, self.last_tick) = (State::Live, tick);
+            self.trust = (self.trust + TRUST_EARNED).min((self.sequence.len() / 4).clamp(4, MAX_TRUST));
+            self.advance(sighting, store);
+        }
+        if self.state != State::Dormant {
+            self.samples.push(Sample { thread: sighting.thread, position: sighting.position });
+            if self.samples.len() >= self.next_inference && sighting.explained {
+                self.infer_deal(store);
+            } else if self.samples.len() >= 2 * MAX_SAMPLES {
+                self.samples.clear();
+            }
+        }
+    }
+
+    /// Takes an open that nothing explains.
+    pub fn doubt(&mut self, store: &mut Store) {
+        self.trust = self.trust.saturating_sub(1);
+        if self.trust == 0 {
+            self.suspend(store);
+        }
+    }
+
+    pub fn suspend(&mut self, store: &mut Store) {
+        self.state = State::Dormant;
+        self.release_all(store);
+    }
+
+    fn infer_deal(&mut self, store: &mut Store) {
+        self.set_deal(Deal::infer(&self.samples), store);
+        if self.samples.len() >= MAX_SAMPLES {
+            self.samples.clear();
+        }
+        self.next_inference = match self.samples.len() {
+            0 => MAX_SAMPLES,
+            count => count + count.div_ceil(2).max(2),
+        };
+    }
+
+    fn set_deal(&mut self, deal: Deal, store: &mut Store) {
+        if deal == self.deal {
+            return;
+        }
+        self.release_all(store);
+        let reached = |i: usize| self.lanes[i].frontier.checked_sub(1).map(|step| self.deal.position(i, step));
+        let furthest = (0..self.lanes.len()).filter_map(reached).max();
+        let lanes = (0..deal.shares.len()).map(|i| {
+            let same = self.deal.shares.iter().position(|share| *share == deal.shares[i]);
+            let position = match same.filter(|_| deal.period == self.deal.period) {
+                Some(old) => reached(old),
+                // A rank that starts late starts at the beginning.
+                None if deal.period == self.deal.period => None,
+                None => furthest,
+            };
+            let frontier = position.map_or(0, |position| deal.step(i, position + 1));
+            Lane { len: deal.step(i, self.sequence.len()), frontier, ..Lane::default() }
+        });
+        self.lanes = lanes.collect();
+        let steps = |deal: &Deal| f64::from(deal.shares[0].width) / f64::from(deal.period);
+        self.spread = ((f64::from(self.spread) * steps(&deal) / steps(&self.deal)) as u32).min(MAX_SPREAD);
+        self.deal = deal;
+        self.release_all(store);
+    }
+
+    /// How far behind the frontier a file may still be opened.
+    fn slack(&self) -> u32 {
+        2 * self.spread + (self.sequence.len() / 16).clamp(2, 128)
+    }
+
+    fn advance(&mut self, sighting: &Sighting, store: &mut Store) {
+        let position = sighting.position;
+        if self.deal.share_of(position).is_none() {
+            self.set_deal(self.deal.including(position), store);
+        }
+        let Some(share) = self.deal.share_of(position) else { return };
+        // A batch's first open has no link, so it is only now seen to belong.
+        for position in sighting.chain.previous.into_iter().chain([position]) {
+            self.reads += u32::from(!self.read.put(position as usize));
+            self.release(position, store);
+        }
+        let step = self.deal.step(share, position);
+        let lane = &mut self.lanes[share];
+        if lane.frontier > 0 {
+            self.spread = self.spread.max(step.abs_diff(lane.frontier).min(MAX_SPREAD));
+        } else if lane.planned == 0 {
+            (lane.planned, lane.checked, lane.released) = (step, step, step);
+        }
+        if self.reads.is_multiple_of(512) {
+            self.spread -= self.spread / 8;
+        }
+        lane.frontier = lane.frontier.max(step + 1);
+        if step < lane.released {
+            (lane.planned, lane.checked, lane.released) = (step, step, step);
+        }
+        if !sighting.foreseen && self.urgent.len() < MAX_URGENT {
+            let steps = step + 1..lane.len.min(step + 1 + URGENT_STEPS);
+            self.urgent.extend(steps.map(|step| self.deal.position(share, step)));
+        }
+        let Lane { released, frontier, .. } = self.lanes[share];
+        let passed = frontier.saturating_sub(self.slack()).max(released);
+        for step in released..passed {
+            self.release(self.deal.position(share, step), store);
+        }
+        let lane = &mut self.lanes[share];
+        (lane.released, lane.planned, lane.checked) = (passed, lane.planned.max(passed), lane.checked.max(passed));
+    }
+
+    fn release(&mut self, position: u32, store: &mut Store) {
+        if self.claimed[position as usize] {
+            self.claimed.remove(position as usize);
+            self.claims -= 1;
+            store.release(self.sequence.files()[position as usize]);
+        }
+    }
+
+    /// Gives up every claim. Planning starts again from the readers.
+    pub fn release_all(&mut self, store: &mut Store) {
+        if self.claims > 0 {
+            self.claimed.ones().for_each(|position| store.release(self.sequence.files()[position]));
+            self.claimed.clear();
+        }
+        self.claims = 0;
+        self.urgent.clear();
+        for lane in &mut self.lanes {
+            let from = lane.frontier.saturating_sub(self.spread);
+            (lane.planned, lane.checked, lane.released) = (from, from, from);
+        }
+    }
+
+    /// Claims the most urgent file, up to `lookahead` files past the frontiers of all lanes together.
+    pub fn claim_next(&mut self, lookahead: u32, owner: Owner, store: &mut Store) -> Option<FileId> {
+        let reach = lookahead.div_ceil(self.lanes.len() as u32);
+        loop {
+            let position = match self.urgent.pop_front() {
+                Some(position) => position,
+                None => self.next_position(reach, |lane| &mut lane.planned)?,
+            } as usize;
+            if !self.read[position] && !self.claimed.put(position) {
+                let file = self.sequence.files()[position];
+                self.claims += 1;
+                store.claim(file, owner);
+                return Some(file);
+            }
+        }
+    }
+
+    /// Yields each unread file once, as it comes within `horizon` files of the readers.
+    pub fn next_due(&mut self, horizon: u32) -> Option<FileId> {
+        let reach = horizon.div_ceil(self.lanes.len() as u32);
+        loop {
+            let position = self.next_position(reach, |lane| &mut lane.checked)? as usize;
+            if !self.read[position] {
+                return Some(self.sequence.files()[position]);
+            }
+        }
+    }
+
+    /// Moves one of a lane's cursors on, in the lane where it has the least lead.
+    fn next_position(&mut self, reach: u32, cursor: fn(&mut Lane) -> &mut u32) -> Option<u32> {
+        let leads = self.lanes.iter_mut().enumerate().filter_map(|(i, lane)| {
+            let (step, end) = (*cursor(lane), lane.len.min(lane.frontier.saturating_add(reach)));
+            (step < end).then_some((i64::from(step) - i64::from(lane.frontier), i, step))
+        });
+        let (_, share, step) = leads.min()?;
+        *cursor(&mut self.lanes[share]) += 1;
+        Some(self.deal.position(share, step))
+    }
+
+    pub fn lane_count(&self) -> u32 {
+        self.lanes.len() as u32
+    }
+
+    /// The furthest step of any lane.
+    pub fn frontier(&self) -> u32 {
+        self.lanes.iter().map(|lane| lane.frontier).max().unwrap_or(0)
+    }
+
+    /// Files left until the fastest lane ends, or is cut short as it was the last time, counted over all lanes.
+    pub fn remaining(&self) -> u32 {
+        let cut = self.cut.filter(|&cut| self.frontier() <= cut + self.slack()).unwrap_or(u32::MAX);
+        let left = self.lanes.iter().map(|lane| lane.len.min(cut).saturating_sub(lane.frontier)).min();
+        left.unwrap_or(0).saturating_mul(self.lane_count())
+    }
+
+    /// Whether the readers are as near the end as `drop_last` may leave them.
+    pub fn is_at_end(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.frontier > lane.len / 2 && lane.len - lane.frontier <= self.slack())
+    }
+
+    pub fn progress(&self) -> f64 {
+        let sum = |field: fn(&Lane) -> u32| self.lanes.iter().map(|lane| f64::from(field(lane))).sum::<f64>();
+        sum(|lane| lane.frontier) / sum(|lane| lane.len).max(1.0)
+    }
+
+    pub fn batch_size(&self) -> Option<u32> {
+        self.chains.batch_size
+    }
+
+    pub fn describe_deal(&self) -> Option<String> {
+        self.deal.describe()
+    }
+}
