@@ -96,18 +96,28 @@ impl Mt {
 
     #[inline]
     pub fn next_u32(&mut self) -> u32 {
+        temper(self.next_words(1)[0])
+    }
+
+    pub fn take(&mut self, count: usize) -> Vec<u32> {
+        let mut outputs = Vec::with_capacity(count);
+        while outputs.len() < count {
+            outputs.extend(self.next_words(count - outputs.len()).iter().map(|&word| temper(word)));
+        }
+        outputs
+    }
+
+    /// Between 1 and `most` untempered outputs.
+    #[inline(always)]
+    fn next_words(&mut self, most: usize) -> &[u32] {
         if self.next >= WORDS {
             Simd::best().run(Refill { state: &mut self.state, times: 1 });
             self.next = 0;
         }
-        let word = self.state[self.next];
-        self.next += 1;
-        self.outputs = self.outputs.wrapping_add(1);
-        temper(word)
-    }
-
-    pub fn take(&mut self, count: usize) -> Vec<u32> {
-        (0..count).map(|_| self.next_u32()).collect()
+        let words = &self.state[self.next..WORDS.min(self.next + most)];
+        self.next += words.len();
+        self.outputs = self.outputs.wrapping_add(words.len() as u64);
+        words
     }
 
     pub fn skip(&mut self, count: u64) {

@@ -23,8 +23,11 @@ pub(super) trait Kernel {
     fn run<const LANES: usize>(self) -> Self::Output;
 }
 
-/// Enough independent vectors to hide a multiply's latency, and few enough for AVX2's 16 registers.
+/// Enough independent vectors to hide the latency of a step. Fewer measured slower.
 const VECTORS: usize = 12;
+/// AVX-512 has 32 registers.
+#[cfg(target_arch = "x86_64")]
+const WIDE_VECTORS: usize = 16;
 
 impl Simd {
     /// All that this processor can run, the fastest last.
@@ -76,5 +79,5 @@ fn with_avx2<K: Kernel>(kernel: K) -> K::Output {
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f")]
 fn with_avx512<K: Kernel>(kernel: K) -> K::Output {
-    kernel.run::<{ 16 * VECTORS }>()
+    kernel.run::<{ 16 * WIDE_VECTORS }>()
 }

@@ -22,7 +22,7 @@ const SECONDS_PER_SCORED_OPEN: f64 = 200e-9;
 const SECONDS_PER_SEEDING: f64 = 2e-6;
 
 /// Seeds handed to a kernel at a time: a multiple of every lane count, and small enough for the L2 cache.
-const CHUNK: u64 = 192 * 128;
+const CHUNK: u64 = 768 * 32;
 /// The outputs that a `generator=` gives to the workers' seed before its first shuffle.
 const SKIPS: [usize; 2] = [0, DRAW as usize];
 /// Far enough into a shuffle to meet the opens of one rank among thousands.
@@ -178,8 +178,7 @@ impl<'a> Hunter<'a> {
             Hunt::Seeds { seeds, origin, reach } => {
                 let sieve = self.sieve(reach.depth());
                 for chunk in chunks(units) {
-                    let seeds: Vec<u32> = chunk.map(|i| seeds.get(i)).collect();
-                    self.sift(&seeds, &SKIPS, &sieve, reach, |_| origin);
+                    self.sift(&seeds.list(chunk), &SKIPS, &sieve, reach, |_| origin);
                 }
             }
             Hunt::Global { seed, from, reach, .. } => {
@@ -189,7 +188,7 @@ impl<'a> Hunter<'a> {
                 self.result.stream = Some(Box::new((seed, mt)));
             }
             Hunt::Later { from, .. } => self.later(from, units),
-            Hunt::Shuffles { seeds, family } => self.shuffles(units.map(|i| seeds.get(i)), family),
+            Hunt::Shuffles { seeds, family } => self.shuffles(seeds.list(units), family),
             Hunt::Pair { first, lagged } => self.pair(first, lagged, units),
             Hunt::Splits => {
                 for rank in units.map(|i| i as usize) {
@@ -210,13 +209,18 @@ impl<'a> Hunter<'a> {
         reach: Reach,
         origin: impl Fn(usize) -> Origin,
     ) {
+        let places = match reach {
+            Reach::Anchored => sieve.anchored(seeds, self.simd),
+            Reach::Within(_) => (0..seeds.len()).collect(),
+        };
+        let seeds: Vec<u32> = places.iter().map(|&place| seeds[place]).collect();
         let mut survivors = Vec::new();
         let mut sifted = 0;
         let visit = |block: &Block| {
             for &skip in skips {
                 let mut test = |lane: usize, replacement| {
                     if sieve.passes(replacement, |i| block.row(skip + i)[lane]) {
-                        let origin = origin(sifted + lane);
+                        let origin = origin(places[sifted + lane]);
                         survivors.push(Torch {
                             seed: block.seeds[lane],
                             skip: skip as u64,
@@ -225,19 +229,21 @@ impl<'a> Hunter<'a> {
                         });
                     }
                 };
-                for (lane, &output) in block.row(skip).iter().enumerate() {
-                    if sieve.anchors(output) {
-                        test(lane, false);
-                        test(lane, true);
-                    } else if reach != Reach::Anchored {
+                let firsts = block.row(skip).iter().enumerate();
+                for (lane, _) in firsts.filter(|&(_, &output)| sieve.anchors(output)) {
+                    test(lane, true);
+                    if reach == Reach::Anchored {
                         test(lane, false);
                     }
+                }
+                if reach != Reach::Anchored {
+                    (0..block.seeds.len()).for_each(|lane| test(lane, false));
                 }
             }
             sifted += block.seeds.len();
         };
         let depth = sieve.depth() + skips.last().unwrap_or(&0);
-        self.simd.run(FirstOutputs { seeds, depth, visit });
+        self.simd.run(FirstOutputs { seeds: &seeds, depth, visit });
         for torch in survivors {
             self.judge_shuffle(Shuffle::Torch(torch));
         }
@@ -281,7 +287,7 @@ impl<'a> Hunter<'a> {
         }
     }
 
-    fn shuffles(&mut self, seeds: impl Iterator<Item = u32>, family: Family) {
+    fn shuffles(&mut self, seeds: Vec<u32>, family: Family) {
         let sieve = (family == Family::TorchPrefix).then(|| self.sieve(LONG_PREFIX));
         for seed in seeds {
             match family {

@@ -3,6 +3,8 @@
 //! An output below 227 needs only three words of the seeded state, the last of them 397 steps on. So a
 //! candidate costs about 400 multiplications, and no state is ever stored whole.
 
+use std::hint::black_box;
+
 use crate::order::mt::{FAR, LAG, SEED_MULTIPLIER, TOP_BIT, TWIST_MATRIX, seed_word, temper, twist};
 use crate::order::simd::Kernel;
 
@@ -10,6 +12,16 @@ use crate::order::simd::Kernel;
 pub const MAX_DEPTH: usize = LAG;
 const SEED_DIVISOR: u32 = 0x9638_806d;
 const _: () = assert!(SEED_DIVISOR.wrapping_mul(SEED_MULTIPLIER) == 1);
+
+/// Each word's number. A load fills a vector with it for free, where a counter would take two vector operations.
+static WORD_NUMBERS: [u32; FAR + 1] = {
+    let (mut numbers, mut i) = ([0; FAR + 1], 0);
+    while i <= FAR {
+        numbers[i] = i as u32;
+        i += 1;
+    }
+    numbers
+};
 
 /// The first outputs of a block of seeds.
 pub struct Block<'a> {
@@ -39,24 +51,69 @@ impl<F: FnMut(&Block)> Kernel for FirstOutputs<'_, F> {
     #[inline(always)]
     fn run<const LANES: usize>(mut self) {
         let mut rows = vec![[0; LANES]; self.depth.min(MAX_DEPTH)];
-        let depth = rows.len();
         for seeds in self.seeds.chunks(LANES) {
-            let mut words = padded::<LANES>(seeds);
-            for (i, row) in rows.iter_mut().enumerate() {
-                for lane in 0..LANES {
-                    let next = seed_word(words[lane], i as u32 + 1);
-                    row[lane] = twist(words[lane], next);
-                    words[lane] = next;
-                }
-            }
-            words = forward(words, depth, FAR - 1);
-            for (i, row) in rows.iter_mut().enumerate() {
-                for lane in 0..LANES {
-                    words[lane] = seed_word(words[lane], (FAR + i) as u32);
-                    row[lane] = temper(row[lane] ^ words[lane]);
-                }
-            }
+            first_outputs(padded(seeds), &mut rows);
             (self.visit)(&Block { seeds, outputs: rows.as_flattened(), lanes: LANES });
+        }
+    }
+}
+
+/// Marks for remainders, by their low bits: small enough for the L1 cache.
+pub type Marks = [u8; 1 << 14];
+
+/// The places of the seeds whose output 0 or 2 leaves a marked remainder by `n`. Nearly all of a sweep is this.
+pub struct Anchored<'a> {
+    pub seeds: &'a [u32],
+    pub n: u32,
+    /// 0 or 1.
+    pub marks: &'a Marks,
+}
+
+impl Kernel for Anchored<'_> {
+    type Output = Vec<usize>;
+
+    #[inline(always)]
+    fn run<const LANES: usize>(self) -> Vec<usize> {
+        let Anchored { seeds, n, marks } = self;
+        let reciprocal = u64::from(u32::MAX / n);
+        let mut places = Vec::new();
+        let mut rows = [[0; LANES]; 3];
+        for (block, seeds) in seeds.chunks(LANES).enumerate() {
+            first_outputs(padded(seeds), &mut rows);
+            let [first, _, third] = &mut rows;
+            for row in [&mut *first, &mut *third] {
+                for output in row {
+                    // The quotient falls short by 1 at most.
+                    let rest = output
+                        .wrapping_sub((((u64::from(*output) * reciprocal) >> 32) as u32).wrapping_mul(n));
+                    *output = rest.min(rest.wrapping_sub(n));
+                }
+            }
+            let mark = |remainder: u32| marks[remainder as usize % marks.len()];
+            for lane in 0..seeds.len() {
+                if mark(first[lane]) | mark(third[lane]) != 0 {
+                    places.push(block * LANES + lane);
+                }
+            }
+        }
+        places
+    }
+}
+
+#[inline(always)]
+fn first_outputs<const LANES: usize>(mut words: [u32; LANES], rows: &mut [[u32; LANES]]) {
+    for (i, row) in rows.iter_mut().enumerate() {
+        for lane in 0..LANES {
+            let next = seed_word(words[lane], i as u32 + 1);
+            row[lane] = twist(words[lane], next);
+            words[lane] = next;
+        }
+    }
+    words = forward(words, rows.len(), FAR - 1);
+    for (i, row) in rows.iter_mut().enumerate() {
+        for lane in 0..LANES {
+            words[lane] = seed_word(words[lane], (FAR + i) as u32);
+            row[lane] = temper(row[lane] ^ words[lane]);
         }
     }
 }
@@ -116,7 +173,7 @@ fn word_before(word: u32, i: u32) -> u32 {
 
 #[inline(always)]
 fn forward<const LANES: usize>(mut words: [u32; LANES], from: usize, to: usize) -> [u32; LANES] {
-    for i in from as u32 + 1..to as u32 + 1 {
+    for &i in &black_box(&WORD_NUMBERS)[from + 1..to + 1] {
         for word in &mut words {
             *word = seed_word(*word, i);
         }
@@ -126,7 +183,7 @@ fn forward<const LANES: usize>(mut words: [u32; LANES], from: usize, to: usize) 
 
 #[inline(always)]
 fn backward<const LANES: usize>(mut words: [u32; LANES], from: usize, to: usize) -> [u32; LANES] {
-    for i in (to as u32 + 1..from as u32 + 1).rev() {
+    for &i in black_box(&WORD_NUMBERS)[to + 1..from + 1].iter().rev() {
         for word in &mut words {
             *word = word_before(*word, i);
         }
@@ -159,6 +216,25 @@ mod tests {
             simd.run(FirstOutputs { seeds: &seeds, depth, visit });
             let expected: Vec<_> = seeds.iter().map(|&seed| Mt::new(seed).take(depth)).collect();
             assert!(made == expected, "{} at depth {depth}", simd.name());
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_keeps_the_same_anchored_seeds() {
+        let seeds = Mt::new(3).take(3000);
+        let marks: Marks = std::array::from_fn(|remainder| remainder.is_multiple_of(7).into());
+        for n in [1, 2, 150, 65_536, 1_281_167, u32::MAX] {
+            let is_marked = |output: u32| marks[(output % n) as usize % marks.len()] == 1;
+            let is_anchored =
+                |&place: &usize| Mt::new(seeds[place]).take(3).into_iter().step_by(2).any(is_marked);
+            let expected: Vec<usize> = (0..seeds.len()).filter(is_anchored).collect();
+            for simd in Simd::available() {
+                assert!(
+                    simd.run(Anchored { seeds: &seeds, n, marks: &marks }) == expected,
+                    "{}, n = {n}",
+                    simd.name()
+                );
+            }
         }
     }
 

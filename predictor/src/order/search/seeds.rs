@@ -1,5 +1,7 @@
 //! The seeds that people and libraries choose.
 
+use std::ops::Range;
+
 use crate::order::torch::ULTRALYTICS_BASE;
 
 /// What people type, the commonest first.
@@ -42,17 +44,20 @@ impl Seeds {
         }
     }
 
-    #[inline(always)]
-    pub fn get(self, i: u64) -> u32 {
-        let (i, favourites) = (i as u32, FAVOURITES.len() as u32);
-        let favourite = || FAVOURITES[(i % favourites) as usize];
+    /// The seeds with these numbers.
+    pub fn list(self, numbers: Range<u64>) -> Vec<u32> {
+        let numbers = (0..(numbers.end - numbers.start) as u32).map(|i| numbers.start as u32 + i);
+        let favourites = FAVOURITES.len() as u32;
+        let favourite = |i: u32| FAVOURITES[(i % favourites) as usize];
+        let built_in =
+            |i: u32| if i < favourites { ULTRALYTICS_BASE + favourite(i) } else { UNSEEDED_GENERATOR };
+        let date = |i: u32| (FIRST_YEAR + i / (12 * 31)) * 10_000 + (i / 31 % 12 + 1) * 100 + i % 31 + 1;
         match self {
-            Seeds::Favourites(_) => favourite(),
-            Seeds::BuiltIn if i == favourites => UNSEEDED_GENERATOR,
-            Seeds::BuiltIn => ULTRALYTICS_BASE + favourite(),
-            Seeds::Resumed(_) => favourite() + 1 + i / favourites,
-            Seeds::Dates => (FIRST_YEAR + i / (12 * 31)) * 10_000 + (i / 31 % 12 + 1) * 100 + i % 31 + 1,
-            Seeds::Range { start, .. } => start.wrapping_add(i),
+            Seeds::Favourites(_) => numbers.map(favourite).collect(),
+            Seeds::BuiltIn => numbers.map(built_in).collect(),
+            Seeds::Resumed(_) => numbers.map(|i| favourite(i) + 1 + i / favourites).collect(),
+            Seeds::Dates => numbers.map(date).collect(),
+            Seeds::Range { start, .. } => numbers.map(|i| start.wrapping_add(i)).collect(),
         }
     }
 }

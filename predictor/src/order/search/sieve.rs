@@ -4,6 +4,8 @@
 //! i + 1 items. So the right seed picks many of the earliest opens, however they were dealt to readers.
 
 use super::clues::{Clues, IndexSet};
+use super::lanes::{Anchored, Marks};
+use crate::order::Simd;
 
 /// How many of the earliest opens it looks for. More would blunt it, fewer would miss a late first worker.
 const EARLY_OPENS: usize = 96;
@@ -15,6 +17,7 @@ const SECONDS_FOR_SURVIVORS: f64 = 0.3e-9;
 pub struct Sieve {
     n: u32,
     early: IndexSet,
+    marks: Box<Marks>,
     /// For remainders by n without dividing (Lemire, Kaser and Kurz).
     reciprocal: u64,
     depth: usize,
@@ -54,8 +57,13 @@ impl Sieve {
     pub fn new(clues: &Clues, depth: usize, seconds_each: f64) -> Sieve {
         let n = clues.n.max(1);
         let Mesh { depth, needed, .. } = Mesh::new(clues, n, depth, seconds_each);
+        let mut marks = Box::new([0; size_of::<Marks>()]);
+        for &index in early_opens(clues, n).flatten() {
+            marks[index as usize % size_of::<Marks>()] = 1;
+        }
         Sieve {
             n,
+            marks,
             early: IndexSet::new(n, early_opens(clues, n).flatten().copied()),
             reciprocal: (u64::MAX / u64::from(n)).wrapping_add(1),
             depth,
@@ -70,6 +78,11 @@ impl Sieve {
 
     pub fn depth(&self) -> usize {
         self.depth
+    }
+
+    /// The places of all the seeds for which output 0 or 2 [`Sieve::anchors`], and of a few others.
+    pub fn anchored(&self, seeds: &[u32], simd: Simd) -> Vec<usize> {
+        simd.run(Anchored { seeds, n: self.n, marks: &self.marks })
     }
 
     /// Whether an epoch that begins with this output begins with an early open. It does on the first rank's node.
