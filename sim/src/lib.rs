@@ -4,14 +4,18 @@
 //! up from a [`Description`]. [`replay`] runs it with the daemon's own predictor, or with a baseline.
 
 pub mod cli;
+mod export;
+mod import;
 mod job;
 mod nas;
 mod policy;
 mod recording;
 mod replay;
+mod report;
 mod results;
 mod scenario;
 mod table;
+mod tune;
 
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;

@@ -16,6 +16,8 @@ use crate::{Micros, micros, shown};
 
 /// A replay holds about 60 bytes for each open.
 pub const MAX_OPENS: usize = 200_000_000;
+pub const CUT_OFF: &str =
+    "the trace is cut off (its mount crashed or is still running); it is used up to the cut";
 /// Ten years. With this bound no sum of a trace's times overflows.
 const MAX_TIME: Time = Duration::from_secs(3650 * 86_400);
 
@@ -100,6 +102,12 @@ impl Recording {
         Recording::read(open_trace(path)?).with_context(|| shown(path))
     }
 
+    /// Whether `start` begins a trace that `trace import` wrote.
+    pub fn is_imported(start: &[u8]) -> bool {
+        let first = trace::Reader::new(start).ok().and_then(|mut reader| reader.next());
+        matches!(first, Some(Ok((_, Record::Imported { .. }))))
+    }
+
     pub fn read(mut reader: trace::Reader<impl Read>) -> anyhow::Result<Recording> {
         let mut recording = Recording::from_records(reader.header().clone(), reader.by_ref())?;
         recording.cut_off = reader.cut_off();
@@ -173,7 +181,7 @@ impl Recording {
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         if self.cut_off {
-            warnings.push(cut_off_warning(self.opens.len() as u64));
+            warnings.push(CUT_OFF.into());
         }
         if self.dropped > 0 {
             let count = format_count(self.dropped);
@@ -183,11 +191,4 @@ impl Recording {
         }
         warnings
     }
-}
-
-pub fn cut_off_warning(opens: u64) -> String {
-    format!(
-        "the trace is cut off (its mount crashed or is still running); using the {} opens before the cut",
-        format_count(opens)
-    )
 }

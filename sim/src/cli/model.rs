@@ -99,7 +99,7 @@ impl ModelArgs {
 
     pub fn load(&self, trace: &Path) -> anyhow::Result<Scenario> {
         let scenario = self.apply(Scenario::load(trace, &self.timing())?)?;
-        super::warn(trace, &scenario.job.warnings);
+        super::output::warn(trace, &scenario.job.warnings);
         Ok(scenario)
     }
 

@@ -9,7 +9,9 @@ use foreread_proto::units::{format_count, format_rate, parse_size};
 use serde_json::json;
 
 use super::model::ModelArgs;
+use super::output::{Output, print};
 use crate::{CacheSize, Description, Loader, Policy, Run, Scenario, table};
+use crate::{report, shown};
 
 const MADE_UP: &str = "A made-up job, in place of a trace";
 
@@ -27,6 +29,9 @@ pub struct SimArgs {
     /// Print JSON in place of a table
     #[arg(long)]
     json: bool,
+    /// Also write charts to this HTML file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
     /// Show how the predictor's view of the job changed over time
     #[arg(long)]
     explain: bool,
@@ -98,6 +103,9 @@ impl SimArgs {
 
     pub fn run(self) -> anyhow::Result<()> {
         let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
+        let is_report = |start: &[u8]| start.starts_with(report::START.as_bytes());
+        let output =
+            self.report.as_ref().map(|path| Output::create(path, "a report", is_report)).transpose()?;
         let mut runs = Vec::new();
         let mut last = None;
         for &nodes in &self.made_up.nodes {
@@ -116,7 +124,15 @@ impl SimArgs {
             }
         }
         let Some(scenario) = last else { return Ok(()) };
-        super::print(|out| {
+        if let Some(output) = output {
+            let title = self
+                .trace
+                .as_ref()
+                .and_then(|trace| trace.file_name())
+                .map_or("a made-up job".into(), |name| shown(name.as_ref()));
+            output.write(&report::page(&title, &scenario, &runs)?)?;
+        }
+        print(|out| {
             if self.json {
                 write_json(out, &scenario, &runs)
             } else {

@@ -31,6 +31,12 @@ pub struct Setup {
     pub explain_every: Option<Duration>,
 }
 
+impl Setup {
+    pub fn with_cache(&self, disk_bytes: u64) -> Setup {
+        Setup { settings: Settings { disk_bytes, ..self.settings.clone() }, ..self.clone() }
+    }
+}
+
 /// Hears what the first node would have written in a trace.
 pub type Tap<'a> = &'a mut dyn FnMut(Time, &Record);
 
