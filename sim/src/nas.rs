@@ -74,7 +74,9 @@ fn busiest_second(fetches: &[Fetched], unloaded: Option<Micros>) -> (u64, bool) 
     const SECOND: Micros = 1_000_000;
     let mut seconds: BTreeMap<u64, f64> = BTreeMap::new();
     for fetch in fetches {
-        let (start, end) = (fetch.ended.saturating_sub(fetch.took.max(1)), fetch.ended);
+        // A small file spends its time in queues, and its bytes come at the end.
+        let transfer = if fetch.bytes <= SMALL_FILE { 1 } else { fetch.took.max(1) };
+        let (start, end) = (fetch.ended.saturating_sub(transfer), fetch.ended);
         for second in start / SECOND..=end / SECOND {
             let overlap = end.min((second + 1) * SECOND) - start.max(second * SECOND);
             *seconds.entry(second).or_default() +=

@@ -1,14 +1,21 @@
 //! The flags that `sim` and `tune` share: they override what a trace shows.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow, ensure};
 use clap::value_parser;
+use encoding_rs_io::DecodeReaderBytes;
 use foreread_predictor::Tuning;
+use foreread_proto::text::printable;
 use foreread_proto::units::{parse_duration, parse_rate, parse_size, parse_ttl};
 
 use crate::{Scenario, Timing, shown};
+
+/// As for `mount`.
+const MAX_CONFIG_BYTES: u64 = 32 << 10;
 
 #[derive(Debug, clap::Args)]
 pub struct ModelArgs {
@@ -63,7 +70,7 @@ struct Ttl(Option<Duration>);
 
 fn short_time(text: &str) -> anyhow::Result<Duration> {
     let time = parse_duration(text)?;
-    anyhow::ensure!(time <= Duration::from_secs(3600), "it is past the limit of 1h");
+    ensure!(time <= Duration::from_secs(3600), "it is past the limit of 1h");
     Ok(time)
 }
 
@@ -78,7 +85,19 @@ struct Config {
 }
 
 fn apply_config(path: &Path, scenario: &mut Scenario) -> anyhow::Result<()> {
-    let config: Config = toml::from_str(&std::fs::read_to_string(path)?)?;
+    let mut text = String::new();
+    DecodeReaderBytes::new(File::open(path)?).take(MAX_CONFIG_BYTES + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_CONFIG_BYTES, "it is over 32 KiB; check --config");
+    let config: Config = toml::from_str(&text).map_err(|error| {
+        let start = error.span().map_or(0, |span| span.start);
+        let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
+        anyhow!("line {line}: {}", printable(error.message().as_bytes()))
+    })?;
+    let Tuning { max_fetches, lookahead_factor } = config.tuning;
+    ensure!(
+        max_fetches > 0 && lookahead_factor > 0.0 && lookahead_factor.is_finite(),
+        "max-fetches and lookahead-factor must be numbers above zero"
+    );
     let settings = &mut scenario.setup.settings;
     for (value, bytes) in
         [(config.cache_size, &mut settings.disk_bytes), (config.memory, &mut settings.memory_bytes)]

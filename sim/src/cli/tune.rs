@@ -42,6 +42,7 @@ fn speed(text: &str) -> Result<f64, &'static str> {
 #[derive(serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 struct Config<'a> {
+    version: u32,
     cache_size: String,
     memory: String,
     tuning: &'a Tuning,
@@ -53,6 +54,7 @@ fn config_text(settings: &Settings) -> anyhow::Result<String> {
         _ => format!("{bytes}B"),
     };
     let config = Config {
+        version: 1,
         cache_size: exact(settings.disk_bytes),
         memory: exact(settings.memory_bytes),
         tuning: &settings.tuning,

@@ -1,0 +1,102 @@
+//! Well-formed traces of records that make no sense together. `PROPTEST_CASES` sets how many.
+
+use std::time::Duration;
+
+use foreread_predictor::index::{Column, Manifest};
+use foreread_predictor::{Event, FileId, Hint, Kind, Learned, ListedEntry, Reader, Served, UserId};
+use foreread_proto::trace::Record;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+fn id() -> impl Strategy<Value = FileId> {
+    (0..40u32).prop_map(FileId)
+}
+
+fn amount() -> impl Strategy<Value = u64> {
+    prop_oneof![30 => 0..3000u64, 6 => 0..3_000_000u64, 1 => select(&[1 << 33, u64::MAX][..])]
+}
+
+fn time() -> impl Strategy<Value = Duration> {
+    amount().prop_map(Duration::from_micros)
+}
+
+fn name_of(id: FileId) -> Box<[u8]> {
+    format!("{}.{}", id.0, if id.0.is_multiple_of(9) { "txt" } else { "jpg" }).into_bytes().into()
+}
+
+fn event() -> impl Strategy<Value = Event> {
+    let kind = || select(&[Kind::File, Kind::File, Kind::File, Kind::Dir, Kind::Symlink][..]);
+    let reader = || select(&[0, 1, 2, u32::MAX][..]).prop_map(|thread| Reader { thread, user: UserId(0) });
+    let dir = || (0..4u32).prop_map(FileId);
+    let entry = (id(), kind()).prop_map(|(id, kind)| ListedEntry { id, name: name_of(id), kind });
+    let hint = prop_oneof![
+        any::<u64>().prop_map(Hint::Seed),
+        vec(id(), 0..40).prop_map(Hint::List),
+        vec(id(), 0..40).prop_map(Hint::Order),
+        (proptest::option::of(0..50u32), vec(0..60u32, 0..40))
+            .prop_map(|(len, indices)| Hint::Indices { len, indices }),
+    ];
+    let manifest = vec(id(), 0..30).prop_map(|ids| {
+        let cells = ids.into_iter().flat_map(|id| [&name_of(id)[..], b"\0"].concat()).collect();
+        Ok(Manifest { columns: vec![Column { label: "row order".into(), cells }] })
+    });
+    let served = select(&[Served::Hit, Served::Late, Served::Miss][..]);
+    prop_oneof![
+        30 => (id(), reader(), served, time())
+            .prop_map(|(file, reader, served, waited)| Event::Open { file, reader, served, waited }),
+        6 => (id(), reader(), time())
+            .prop_map(|(file, reader, waited)| Event::Close { file, reader, waited, bytes_read: None }),
+        2 => (id(), dir(), kind()).prop_map(|(id, parent, kind)| Event::Named { id, parent, name: name_of(id), kind }),
+        2 => (dir(), vec(entry, 0..40)).prop_map(|(dir, entries)| Event::Listing { dir, entries }),
+        2 => (dir(), reader()).prop_map(|(dir, reader)| Event::Listed { dir, reader }),
+        2 => (id(), amount()).prop_map(|(file, bytes)| Event::Size { file, bytes }),
+        1 => id().prop_map(|id| Event::Removed { id }),
+        1 => (id(), manifest).prop_map(|(file, content)| Event::Manifest { file, content }),
+        1 => hint.prop_map(|hint| Event::Hint { user: UserId(0), hint }),
+    ]
+}
+
+fn any_record() -> impl Strategy<Value = Record> {
+    prop_oneof![
+        50 => event().prop_map(Record::Event),
+        4 => (id(), amount(), time(), any::<bool>())
+            .prop_map(|(file, bytes, took, demand)| Record::Fetched { file, bytes, took, demand }),
+        1 => (id(), amount(), any::<bool>()).prop_map(|(file, bytes, pinned)| Record::Restored { file, bytes, pinned }),
+        1 => (vec(0..3u8, 0..3), vec(0..3u8, 0..30)).prop_map(|(key, value)| Record::Learned(Learned { key, value })),
+        1 => (0..3u32).prop_map(|thread| Record::Missing { thread }),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn every_policy_replays_every_open(
+        records in vec((prop_oneof![8 => 0..300u64, 1 => 0..900_000u64], any_record()), 1..200),
+        (cache_bytes, memory_bytes) in (amount(), amount()),
+        metadata_ttl in proptest::option::of(time()),
+    ) {
+        let file = NamedTempFile::new().unwrap();
+        let header = Header { cache_bytes, memory_bytes, metadata_ttl, ..Header::default() };
+        let (mut writer, mut now) = (Writer::new(file.as_file(), &header).unwrap(), Duration::ZERO);
+        for (gap, record) in &records {
+            now += Duration::from_micros(*gap);
+            writer.write(now, record).unwrap();
+        }
+        writer.finish().unwrap();
+        let opens = records.iter().filter(|(_, record)| matches!(record, Record::Event(Event::Open { .. }))).count();
+        let loaded = Scenario::load(file.path(), &Timing::default());
+        prop_assert_eq!(loaded.is_ok(), opens > 0);
+        if let Ok(mut scenario) = loaded {
+            // A search for the seed of no shuffle would only take time.
+            scenario.setup.search_cores = 0;
+            for run in Policy::ALL.map(|policy| scenario.run(policy)) {
+                prop_assert_eq!(run.setup.iter().chain(&run.epochs).map(|epoch| epoch.opens).sum::<u64>(), opens as u64);
+            }
+        }
+    }
+}
