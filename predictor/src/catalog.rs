@@ -40,10 +40,9 @@ impl IndicesHint {
 pub struct Catalog {
     /// Directories that a reader listed.
     pub walked: HashSet<FileId>,
-    /// These four have the latest first.
+    /// These three have the latest first.
     pub manifests: VecDeque<ManifestFile>,
     pub seeds: VecDeque<(UserId, u64)>,
-    pub lists: VecDeque<(UserId, Vec<FileId>)>,
     pub indices: VecDeque<Arc<IndicesHint>>,
     to_read: VecDeque<Action>,
 }
@@ -66,6 +65,17 @@ impl Catalog {
 
     pub fn next_action(&mut self) -> Option<Action> {
         self.to_read.pop_back()
+    }
+
+    pub fn is_reading(&self, user: UserId) -> bool {
+        self.manifests.iter().any(|known| known.user == user && known.content.is_none())
+    }
+
+    /// A manifest that is still unparsed when its action ends could not be opened.
+    pub fn finished(&mut self, file: FileId, user: UserId) {
+        for known in self.manifests.iter_mut().filter(|known| known.file == file && known.user == user) {
+            known.content.get_or_insert_with(|| Err(PassedOver("it could not be read".into())));
+        }
     }
 
     pub fn parsed(&mut self, file: FileId, content: &Result<Manifest, PassedOver>) {

@@ -2,108 +2,216 @@
 //!
 //! After any call that takes `&mut self`, and at [`Engine::next_wake`], the caller drains `next_action`,
 //! `next_task` (while it has an idle core) and `take_evictions`.
-#![allow(unused_variables)]
 
-use crate::store::{NOBODY, Store};
+use std::sync::Arc;
+
+use crate::catalog::{IndicesHint, keep_latest};
+use crate::store::NOBODY;
+use crate::stream::Open;
+use crate::streams::Streams;
 use crate::tree::Tree;
+use crate::world::World;
 use crate::{
-    Action, Answer, EpochReport, Event, FileId, Learned, Outcome, Placement, PlanReport, Settings, Task, Time,
+    Action, Answer, EpochReport, Event, FileId, Hint, Learned, Outcome, Placement, PlanReport, Settings,
+    Task, Time, UserId,
 };
 
 pub struct Engine {
-    tree: Tree,
-    store: Store,
+    world: World,
+    streams: Streams,
+    prefetched: u64,
 }
 
 impl Engine {
     pub fn new(settings: Settings) -> Engine {
-        Engine { tree: Tree::default(), store: Store::new(&settings) }
+        Engine { world: World::new(settings), streams: Streams::default(), prefetched: 0 }
     }
 
     /// Takes new budgets. What no longer fits appears in [`Engine::take_evictions`].
     pub fn configure(&mut self, settings: Settings) {
-        self.store.configure(&settings);
+        self.world.store.configure(&settings);
+        self.world.fetches.set_max(settings.tuning.max_fetches);
+        self.world.settings = settings;
+    }
+
+    fn set_time(&mut self, now: Time) {
+        self.world.now = self.world.now.max(now);
     }
 
     pub fn observe(&mut self, now: Time, event: &Event) {
-        self.tree.apply(event);
+        self.set_time(now);
+        let Engine { world, streams, .. } = self;
+        world.tree.apply(event);
         match *event {
-            Event::Open { file, .. } => self.store.opened(file, NOBODY),
-            Event::Close { file, .. } => self.store.closed(file),
-            Event::Removed { id } => self.store.forget(id),
+            Event::Open { file, reader, served, waited } => {
+                let open = Open { file, thread: reader.thread, served, waited };
+                let is_named = world.tree.parent(file).is_some();
+                let owner = if is_named { streams.open(world, reader.user, &open) } else { NOBODY };
+                world.store.opened(file, owner);
+            }
+            Event::Close { file, waited, .. } => {
+                world.store.closed(file);
+                let owner = world.store.owner(file);
+                if let Some(stream) = streams.all.iter_mut().find(|stream| stream.owner == owner) {
+                    stream.close(world, file, waited);
+                }
+            }
+            Event::Listed { dir, reader } if world.tree.kind(dir).is_some() => {
+                world.catalog.walked.insert(dir);
+                streams.of_user(reader.user).for_each(|stream| stream.saw_listed(world, dir));
+            }
+            Event::Manifest { file, ref content } => {
+                world.catalog.parsed(file, content);
+                if content.is_ok() {
+                    streams.all.iter_mut().for_each(|stream| stream.saw_manifest());
+                }
+            }
+            Event::Removed { id } => {
+                world.store.forget(id);
+                world.catalog.removed(id);
+            }
+            Event::Hint { user, ref hint } => self.hint(user, hint),
             _ => {}
         }
+    }
+
+    fn hint(&mut self, user: UserId, hint: &Hint) {
+        let Engine { world, streams, .. } = self;
+        match hint {
+            Hint::List(files) | Hint::Order(files) => {
+                let Some(&first) = files.iter().find(|&&file| world.tree.parent(file).is_some()) else {
+                    return;
+                };
+                let stream = streams.for_file(world, user, first);
+                return match hint {
+                    Hint::List(_) => stream.hint_list(world, files.clone()),
+                    _ => stream.hint_order(world, files.clone()),
+                };
+            }
+            Hint::Seed(seed) => keep_latest(&mut world.catalog.seeds, (user, *seed)),
+            Hint::Indices { len, indices } => {
+                let Some(&highest) = indices.iter().max() else { return };
+                let hint = IndicesHint { user, len: *len, indices: indices.clone(), highest };
+                keep_latest(&mut world.catalog.indices, Arc::new(hint));
+            }
+        }
+        streams.of_user(user).for_each(|stream| stream.hinted(world));
     }
 
     /// The most urgent work on the source, or `None` while the lookahead, the concurrency or the room is
     /// used up. A file that an open missed is the caller's to fetch, and is never asked for here.
     pub fn next_action(&mut self, now: Time) -> Option<Action> {
-        None
+        self.set_time(now);
+        let Engine { world, streams, .. } = self;
+        streams.review(world);
+        if !world.fetches.has_room(world.now) {
+            return None;
+        }
+        let manifest = world.catalog.next_action().map(|action| (action, None));
+        let (action, stream) =
+            manifest.or_else(|| streams.next_action(world).map(|(action, id)| (action, Some(id))))?;
+        world.fetches.start(action, stream);
+        Some(action)
     }
 
-    pub fn finished(&mut self, now: Time, action: Action, outcome: Outcome) {}
+    pub fn finished(&mut self, now: Time, action: Action, outcome: Outcome) {
+        self.set_time(now);
+        let Engine { world, streams, .. } = self;
+        match (action, outcome) {
+            (Action::Fetch { .. }, Outcome::Done { .. }) => self.prefetched += 1,
+            (Action::Revalidate { file, .. }, Outcome::Done { .. }) => world.store.mark_checked(file, now),
+            (Action::ReadManifest { file, user }, _) => {
+                world.catalog.finished(file, user);
+                streams.of_user(user).for_each(|stream| stream.wake_if_ready(world));
+            }
+            _ => {}
+        }
+        if let Some(stream) = world.fetches.finish(now, action, outcome).and_then(|id| streams.by_id(id)) {
+            stream.finished(world, action, outcome);
+        }
+    }
 
     /// Finds room for a file that was just opened on the source, by a fetch or for a reader that missed.
     /// It counts as checked against the source now. Placing a held file again replaces its room.
     pub fn place(&mut self, now: Time, file: FileId, bytes: u64) -> Placement {
-        self.store.place(now, file, bytes, false)
+        self.world.store.place(now, file, bytes, self.world.fetches.is_fetching(file))
     }
 
     /// As `place`, for a file that a user asked for: on disk or nowhere. A pinned file is never evicted.
     pub fn place_on_disk(&mut self, now: Time, file: FileId, bytes: u64, pin: bool) -> Placement {
-        self.store.place_on_disk(now, file, bytes, pin)
+        self.world.store.place_on_disk(now, file, bytes, pin)
     }
 
     /// Pins or unpins a file that is on disk.
     pub fn set_pinned(&mut self, file: FileId, pinned: bool) {
-        self.store.set_pinned(file, pinned);
+        self.world.store.set_pinned(file, pinned);
     }
 
     /// A file is on disk from an earlier run, unchecked.
     pub fn restore_file(&mut self, file: FileId, bytes: u64, pinned: bool) {
-        self.store.restore(file, bytes, pinned);
+        self.world.store.restore(file, bytes, pinned);
     }
 
     /// The caller no longer holds the file: it changed, was damaged, or could not be stored.
     pub fn dropped(&mut self, file: FileId) {
-        self.store.forget(file);
+        self.world.store.forget(file);
     }
 
     /// Files to evict now, such as those of the RAM window that have been read.
     pub fn take_evictions(&mut self) -> Vec<FileId> {
-        self.store.take_evictions()
+        self.world.store.take_evictions()
     }
 
     pub fn next_task(&mut self, now: Time) -> Option<Task> {
-        None
+        self.set_time(now);
+        self.streams.next_task(&self.world)
     }
 
-    pub fn answer(&mut self, now: Time, answer: Answer) {}
+    pub fn answer(&mut self, now: Time, answer: Answer) {
+        self.set_time(now);
+        if let Some(stream) = self.streams.by_id(answer.stream) {
+            stream.answer(&mut self.world, answer.search, answer.result);
+        }
+    }
 
     /// When to drain the plan again if nothing happens. `None` once every job is idle.
     pub fn next_wake(&self) -> Option<Time> {
-        None
+        self.streams.next_wake(&self.world)
     }
 
-    pub fn report(&self, now: Time) -> PlanReport {
-        let Store { disk_bytes, memory_bytes, pinned_bytes, .. } = self.store;
-        PlanReport { disk_bytes, memory_bytes, pinned_bytes, ..PlanReport::default() }
+    pub fn report(&self, _now: Time) -> PlanReport {
+        let world = &self.world;
+        PlanReport {
+            streams: self.streams.all.iter().filter_map(|stream| stream.report(world)).collect(),
+            notes: world.catalog.notes(&world.tree),
+            disk_bytes: world.store.disk_bytes,
+            memory_bytes: world.store.memory_bytes,
+            pinned_bytes: world.store.pinned_bytes,
+            fetches_in_flight: world.fetches.count(),
+            prefetched: self.prefetched,
+            wasted: world.store.wasted,
+        }
     }
 
     /// Epochs that ended since the last call, each with its stream's sentence.
     pub fn take_finished_epochs(&mut self) -> Vec<(String, EpochReport)> {
-        Vec::new()
+        self.world.finished_epochs.drain(..).rev().collect()
     }
 
     /// What was learned since the last call. With `closing`, that includes epochs still under way.
     pub fn take_learned(&mut self, closing: bool) -> Vec<Learned> {
-        Vec::new()
+        if closing {
+            self.streams.all.iter().for_each(|stream| stream.record_unfinished(&mut self.world));
+        }
+        self.world.archive.take_unsaved()
     }
 
     /// Takes a record from an earlier run. One that is damaged or too new is ignored.
-    pub fn restore_learned(&mut self, record: &Learned) {}
+    pub fn restore_learned(&mut self, record: &Learned) {
+        self.world.archive.restore(record);
+    }
 
     pub fn tree(&self) -> &Tree {
-        &self.tree
+        &self.world.tree
     }
 }

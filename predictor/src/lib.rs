@@ -3,17 +3,23 @@
 //! The crate does no I/O, reads no clock and starts no thread, so the daemon and the simulator run the
 //! very same code. A prediction can only cost time: it never decides which bytes a read returns.
 
+mod archive;
+mod catalog;
 mod engine;
 mod event;
+mod fetches;
 pub mod index;
 pub mod order;
 mod plan;
 mod report;
 mod settings;
-#[allow(dead_code)]
 mod store;
+mod stream;
+mod streams;
 mod task;
+mod track;
 pub mod tree;
+mod world;
 
 pub use engine::Engine;
 pub use event::{Event, FileId, Hint, Kind, ListedEntry, Reader, Served, Time, UserId};

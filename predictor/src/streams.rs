@@ -5,10 +5,13 @@ use std::time::Duration;
 
 use crate::index::Manifest;
 use crate::store::{NOBODY, Owner};
-use crate::stream::{Affinity, Open, Stream, World, is_within};
+use crate::stream::{Affinity, Open, Stream};
+use crate::world::World;
 use crate::{Action, FileId, Task, Time, UserId};
 
 const MAX_STREAMS: usize = 64;
+/// A stream shares the RAM window equally with the others for this long after an open.
+const BUSY_FOR: Duration = Duration::from_secs(2);
 /// A stream with no open or close for this long stops planning.
 const PARK_AFTER: Duration = Duration::from_secs(30);
 /// Validation and checkpoints take minutes, so a parked stream keeps its share of the disk for this long...
@@ -34,39 +37,41 @@ impl Streams {
         self.all.iter_mut().filter(move |stream| stream.user == user)
     }
 
-    fn surest(&self, world: &World, user: UserId, file: FileId) -> Option<(Affinity, usize)> {
+    /// Where the lists of two streams hold the file, a thread stays with the stream that it has been reading.
+    fn surest(&self, world: &World, user: UserId, file: FileId, thread: u32) -> Option<(Affinity, usize)> {
         let own = self.all.iter().enumerate().filter(|(_, stream)| stream.user == user);
-        let claims = own.filter_map(|(i, stream)| Some((stream.affinity(&world.tree, file)?, i)));
-        claims.max_by_key(|&(affinity, i)| (affinity, Reverse(i)))
+        let claims = own.filter_map(|(i, stream)| Some((stream.affinity(world, file)?, i)));
+        claims.max_by_key(|&(affinity, i)| {
+            (affinity > Affinity::Nearby && self.all[i].knows(thread), affinity, Reverse(i))
+        })
     }
 
     /// The stream that `file` belongs to, which is a new one if need be.
     pub fn for_file(&mut self, world: &mut World, user: UserId, file: FileId) -> &mut Stream {
-        let i = self.surest(world, user, file).map_or_else(|| self.start(world, user, file), |(_, i)| i);
+        let i = self.surest(world, user, file, 0).map_or_else(|| self.start(world, user, file), |(_, i)| i);
         &mut self.all[i]
     }
 
     /// Gives the open to its stream, and returns that stream's account.
     pub fn open(&mut self, world: &mut World, user: UserId, open: &Open) -> Owner {
-        let surest = self.surest(world, user, open.file);
-        for (i, stream) in self.all.iter_mut().enumerate().filter(|(_, s)| s.user == user && !s.parked) {
-            let is_sample = surest.is_some_and(|(affinity, its)| its == i || affinity > Affinity::Nearby);
-            if stream.open_companion(world, open, is_sample) {
+        let surest = self.surest(world, user, open.file, open.thread);
+        for stream in self.of_user(user).filter(|stream| !stream.parked) {
+            if stream.open_again(world, open, surest.map(|(affinity, _)| affinity)) {
                 return stream.owner;
             }
         }
-        let spans = |stream: &Stream| stream.user == user && stream.may_span(world, open.file, open.thread);
-        let i = match surest.map(|(_, i)| i).or_else(|| self.all.iter().position(spans)) {
+        let spans = |stream: &Stream| stream.user == user && stream.may_span(world, open);
+        let i = match surest.map(|(_, i)| i).or_else(|| self.all.iter().rposition(spans)) {
             Some(i) => i,
             None => self.start(world, user, open.file),
         };
         let stream = &mut self.all[i];
-        let (owner, root) = (stream.owner, stream.dataset.root);
+        let (owner, root) = (stream.owner, stream.root());
         stream.open(world, open);
         if stream.samples() <= MANIFEST_OPENS && Manifest::is_likely_name(world.tree.name(open.file)) {
             world.catalog.saw_manifest(world.now, open.file, user);
         }
-        if stream.dataset.root != root {
+        if stream.root() != root {
             self.merge_into(world, i, open.file);
         }
         owner
@@ -74,16 +79,18 @@ impl Streams {
 
     /// Workers that began in different directories of one dataset each began a stream.
     fn merge_into(&mut self, world: &mut World, mut keeper: usize, file: FileId) {
-        let (id, user, root) = (self.all[keeper].id, self.all[keeper].user, self.all[keeper].dataset.root);
+        let (id, user, root) = (self.all[keeper].id, self.all[keeper].user, self.all[keeper].root());
         let is_part = |stream: &Stream, world: &World| {
             (stream.id != id && stream.user == user && stream.is_young() && !stream.parked)
-                && stream.dataset.is_alike(&world.tree, file)
-                && is_within(&world.tree, stream.dataset.root, root)
+                && stream.is_alike(world, file)
+                && world.is_within(stream.root(), root)
         };
         while let Some(i) = self.all.iter().position(|stream| is_part(stream, world)) {
             let part = self.remove(world, i);
             keeper -= usize::from(i < keeper);
-            self.all[keeper].absorb(&part);
+            if self.all[keeper].is_young() {
+                self.all[keeper].absorb(&part);
+            }
         }
     }
 
@@ -109,14 +116,18 @@ impl Streams {
     /// Parks idle streams, and shares out the room among the others.
     pub fn review(&mut self, world: &mut World) {
         let now = world.now;
-        if !self.all.iter().any(|stream| stream.needs_review(now)) {
+        let is_due = |stream: &Stream| !stream.parked && now >= stream.last_active + PARK_AFTER;
+        if !self.all.iter().any(|stream| stream.needs_review(now) || is_due(stream)) {
             return;
         }
         let idle = |stream: &Stream| now.saturating_sub(stream.last_active);
         while let Some(i) = self.all.iter().position(|stream| stream.parked && idle(stream) >= FORGET_AFTER) {
             self.remove(world, i);
         }
-        self.all.iter_mut().filter(|s| !s.parked && idle(s) >= PARK_AFTER).for_each(|stream| stream.park(world));
+        self.all
+            .iter_mut()
+            .filter(|s| !s.parked && idle(s) >= PARK_AFTER)
+            .for_each(|stream| stream.park(world));
         let would_fit = |stream: &Stream| {
             let room = world.store.disk_share(stream.owner)..=world.settings.disk_bytes;
             !stream.parked && stream.dataset_cost(world).is_some_and(|cost| room.contains(&cost))
@@ -128,10 +139,10 @@ impl Streams {
             }
         }
         // Training and validation take turns, and the one that waits needs only its first few files.
-        let is_busy = |stream: &Stream| stream.follows_order() && idle(stream) < Duration::from_secs(2);
-        let busy = self.all.iter().filter(|stream| is_busy(stream)).count().max(1) as u64;
+        let is_busy = |stream: &Stream| stream.follows_order() && idle(stream) < BUSY_FOR;
+        let busy = self.all.iter().filter(|stream| is_busy(stream)).count() as u64;
         for stream in self.all.iter_mut().filter(|stream| stream.needs_review(now)) {
-            let parts = if is_busy(stream) { busy } else { busy * 4 };
+            let parts = if idle(stream) < BUSY_FOR || busy == 0 { busy.max(1) } else { busy * 4 };
             stream.review(world, world.settings.memory_bytes / parts);
         }
     }
@@ -152,7 +163,8 @@ impl Streams {
 
     pub fn next_task(&mut self, world: &World) -> Option<Task> {
         loop {
-            let costs = self.all.iter_mut().filter_map(|stream| Some((stream.next_task_cost(world)?, stream)));
+            let costs =
+                self.all.iter_mut().filter_map(|stream| Some((stream.next_task_price(world)?, stream)));
             if let Some(task) = costs.min_by_key(|(cost, _)| *cost)?.1.next_task(world) {
                 return Some(task);
             }
@@ -161,10 +173,8 @@ impl Streams {
 
     pub fn next_wake(&self, world: &World) -> Option<Time> {
         let active = self.all.iter().filter(|stream| !stream.parked);
-        let times = active.flat_map(|stream| {
-            let park = (stream.last_active + PARK_AFTER).max(stream.next_review()).max(world.now + Duration::from_millis(1));
-            [Some(park), stream.next_check(world), world.fetches.paused_until()]
-        });
+        let times =
+            active.flat_map(|stream| [Some(stream.last_active + PARK_AFTER), world.fetches.paused_until()]);
         times.flatten().filter(|&at| at > world.now).min()
     }
 }

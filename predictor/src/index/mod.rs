@@ -7,7 +7,7 @@
 mod companion;
 mod listing;
 mod manifest;
-mod names;
+pub(crate) mod names;
 mod resolve;
 mod samples;
 #[cfg(test)]

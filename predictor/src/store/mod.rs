@@ -98,13 +98,19 @@ impl Store {
         self.slab.get(self.state(file).slot as usize)
     }
 
+    /// Who opened or claimed the file last.
+    pub fn owner(&self, file: FileId) -> Owner {
+        self.state(file).owner
+    }
+
     pub fn holds(&self, file: FileId) -> bool {
         self.state(file).slot != NIL
     }
 
-    /// Whether the file is held, and was last checked against the source over `age` ago.
-    pub fn is_older(&self, file: FileId, now: Time, age: Duration) -> bool {
-        self.entry(file).is_some_and(|entry| entry.checked == 0 || entry.checked + stamp(age) <= stamp(now))
+    /// Whether the file is held, and was last checked against the source over `age` ago, or never.
+    pub fn is_older(&self, file: FileId, now: Time, age: Option<Duration>) -> bool {
+        let is_old = |checked: u32| age.is_some_and(|age| checked.saturating_add(stamp(age)) <= stamp(now));
+        self.entry(file).is_some_and(|entry| entry.checked == 0 || is_old(entry.checked))
     }
 
     pub fn mark_checked(&mut self, file: FileId, now: Time) {
@@ -240,10 +246,10 @@ impl Store {
         }
     }
 
-    /// Hands the unclaimed files of `from` over to `to`.
-    pub fn transfer(&mut self, from: Owner, to: Owner) {
-        for file in self.unclaimed(from) {
-            self.update(file, End::Newest, |state, _| state.owner = to);
+    /// Gives up the unclaimed files of `owner`, which so become the first to go.
+    pub fn disown(&mut self, owner: Owner) {
+        for file in self.unclaimed(owner) {
+            self.update(file, End::Newest, |state, _| state.owner = NOBODY);
         }
     }
 

@@ -158,8 +158,7 @@ fn by_batch(samples: &[Sample]) -> Option<Deal> {
     let (earlier, later) = (with_neighbours(earlier, 1), with_neighbours(later, 1));
     let starts: Vec<u32> = runs(&earlier).filter(|run| run.width > 1).map(|run| run.offset).collect();
     let span = later.last()?.max(earlier.last()?) - earlier.first()?;
-    let mut periods: Vec<u32> =
-        starts.iter().skip(2).take(MAX_RUNS).map(|start| start - starts[1]).collect();
+    let mut periods: Vec<u32> = starts.iter().skip(2).take(MAX_RUNS).map(|start| start - starts[1]).collect();
     periods.extend(starts.get(1).map(|second| second - starts[0]));
     periods.sort_unstable();
     periods.into_iter().filter(|&period| period <= span / 2).find_map(|period| {

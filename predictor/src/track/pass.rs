@@ -24,6 +24,8 @@ const MAX_SAMPLES: usize = 16_384;
 /// After a miss, this many of the same reader's next files go first.
 const URGENT_STEPS: u32 = 8;
 const MAX_URGENT: usize = 512;
+/// Until it has explained this many opens, a pass may be failing only because its deal is wrong.
+const SETTLED_READS: u32 = 64;
 /// An explained open earns this much trust, and one that nothing explains costs 1.
 const TRUST_EARNED: u32 = 4;
 const MAX_TRUST: u32 = 48;
@@ -64,8 +66,9 @@ impl Sighting {
         (self.explained, self.near, self.chain.length.min(SURE_CHAIN))
     }
 
-    pub fn chain_length(&self) -> u8 {
-        self.chain.length
+    /// It lies where a reader could be, as the first open of a batch does.
+    pub fn is_plausible(&self) -> bool {
+        self.near
     }
 }
 
@@ -83,11 +86,7 @@ struct Lane {
 pub struct Pass {
     pub sequence: Arc<Sequence>,
     pub source: Source,
-    /// The list that the sequence is an order of, and its label.
-    pub list: Option<(Arc<Sequence>, String)>,
     pub state: State,
-    /// The stream's count of opens at the last one that this pass explained.
-    pub last_tick: u32,
     /// How far apart the readers of one lane have lately been.
     pub spread: u32,
     pub claims: u32,
@@ -102,6 +101,8 @@ pub struct Pass {
     samples: Vec<Sample>,
     next_inference: usize,
     reads: u32,
+    /// Opens that lay near the readers while the pass was not live.
+    opens_near: u32,
     trust: u32,
 }
 
@@ -112,9 +113,7 @@ impl Pass {
             chains: Chains::new(len, matches!(source, Source::Replay)),
             sequence,
             source,
-            list: None,
             state,
-            last_tick: 0,
             spread: 0,
             claims: 0,
             cut: None,
@@ -126,6 +125,7 @@ impl Pass {
             samples: Vec::new(),
             next_inference: 4,
             reads: 0,
+            opens_near: 0,
             trust: (len / 4).clamp(4, MAX_TRUST),
         }
     }
@@ -134,7 +134,7 @@ impl Pass {
     pub fn successor(&self, sequence: Arc<Sequence>, source: Source, store: &mut Store) -> Pass {
         let mut next = Pass::new(sequence, source, State::Awaited);
         next.set_deal(self.deal.clone(), store);
-        (next.list, next.spread) = (self.list.clone(), self.spread);
+        next.spread = self.spread;
         // Until then, the inherited deal rests on more than a new one would.
         next.next_inference = self.next_inference.min(MAX_SAMPLES);
         next
@@ -142,26 +142,27 @@ impl Pass {
 
     /// Tries the sequence on a stream's latest opens, as (file, thread, tick), and joins it where they end.
     /// The pass is live if they follow it. A search has `vouched` for its order, which then needs less.
-    pub fn catch_up(&mut self, opens: &[(FileId, u32, u32)], vouched: bool, store: &mut Store) -> u32 {
+    /// Returns the ticks of the opens that follow it.
+    pub fn catch_up(&mut self, opens: &[(FileId, u32, u64)], vouched: bool, store: &mut Store) -> Vec<u64> {
         let placed = opens.iter().filter_map(|&(file, thread, _)| {
             self.sequence.position(file).map(|position| Sample { thread, position })
         });
         self.samples = placed.collect();
         self.infer_deal(store);
-        let sightings: Vec<Sighting> =
-            opens.iter().filter_map(|&(file, thread, tick)| self.consider(file, thread, tick)).collect();
+        let consider = |&(file, thread, tick)| Some((tick, self.consider(file, thread, tick as u32)?));
+        let sightings: Vec<(u64, Sighting)> = opens.iter().filter_map(consider).collect();
         let latest = &sightings[sightings.len() - sightings.len().div_ceil(4)..];
-        if !vouched && !latest.iter().any(|sighting| sighting.chain.length >= SURE_CHAIN) {
-            return 0;
+        if !vouched && !latest.iter().any(|(_, sighting)| sighting.chain.length >= SURE_CHAIN) {
+            return Vec::new();
         }
         self.state = State::Live;
-        self.last_tick = opens.last().map_or(0, |&(_, _, tick)| tick);
-        let longest = sightings.iter().map(|sighting| sighting.chain.length).max().unwrap_or(0);
-        let linked = sightings.iter().filter(|sighting| sighting.chain.length >= longest.clamp(1, 2));
-        for sighting in linked {
+        let longest = sightings.iter().map(|(_, sighting)| sighting.chain.length).max().unwrap_or(0);
+        for (_, sighting) in
+            sightings.iter().filter(|(_, sighting)| sighting.chain.length >= longest.clamp(1, 2))
+        {
             self.advance(sighting, store);
         }
-        sightings.iter().filter(|sighting| sighting.chain.length > 0).count() as u32
+        sightings.iter().filter(|(_, s)| self.read[s.position as usize]).map(|&(tick, _)| tick).collect()
     }
 
     /// Places an open. Every pass sees every open of its stream.
@@ -182,7 +183,7 @@ impl Pass {
         let share = self.deal.share_of(position);
         let lane = self.lanes[share.unwrap_or(0)];
         let distance = self.deal.step(share.unwrap_or(0), position).abs_diff(lane.frontier);
-        let near = share.is_some() && distance <= self.slack();
+        let near = share.is_some() && distance <= self.slack() && !self.read[position as usize];
         let needed = match self.state {
             State::Live if near => 1,
             State::Awaited if near => 2,
@@ -196,15 +197,19 @@ impl Pass {
     }
 
     /// Takes an open that no other pass has a better claim to.
-    pub fn accept(&mut self, sighting: &Sighting, tick: u32, store: &mut Store) {
+    pub fn accept(&mut self, sighting: &Sighting, store: &mut Store) {
+        self.opens_near = self.opens_near.saturating_add((sighting.near && self.state != State::Live).into());
         if sighting.explained {
-            (self.state, self.last_tick) = (State::Live, tick);
+            self.state = State::Live;
             self.trust = (self.trust + TRUST_EARNED).min((self.sequence.len() / 4).clamp(4, MAX_TRUST));
             self.advance(sighting, store);
+        } else if sighting.near {
+            self.release(sighting.position, store);
         }
-        if self.state != State::Dormant {
+        if self.state == State::Live {
             self.samples.push(Sample { thread: sighting.thread, position: sighting.position });
-            if self.samples.len() >= self.next_inference && sighting.explained {
+            if self.samples.len() >= self.next_inference && (sighting.explained || self.reads < SETTLED_READS)
+            {
                 self.infer_deal(store);
             } else if self.samples.len() >= 2 * MAX_SAMPLES {
                 self.samples.clear();
@@ -226,7 +231,10 @@ impl Pass {
     }
 
     fn infer_deal(&mut self, store: &mut Store) {
-        self.set_deal(Deal::infer(&self.samples), store);
+        // A recording holds this node's opens and no others.
+        if !matches!(self.source, Source::Replay) {
+            self.set_deal(Deal::infer(&self.samples), store);
+        }
         if self.samples.len() >= MAX_SAMPLES {
             self.samples.clear();
         }
@@ -241,7 +249,8 @@ impl Pass {
             return;
         }
         self.release_all(store);
-        let reached = |i: usize| self.lanes[i].frontier.checked_sub(1).map(|step| self.deal.position(i, step));
+        let reached =
+            |i: usize| self.lanes[i].frontier.checked_sub(1).map(|step| self.deal.position(i, step));
         let furthest = (0..self.lanes.len()).filter_map(reached).max();
         let lanes = (0..deal.shares.len()).map(|i| {
             let same = self.deal.shares.iter().position(|share| *share == deal.shares[i]);
@@ -301,7 +310,8 @@ impl Pass {
             self.release(self.deal.position(share, step), store);
         }
         let lane = &mut self.lanes[share];
-        (lane.released, lane.planned, lane.checked) = (passed, lane.planned.max(passed), lane.checked.max(passed));
+        (lane.released, lane.planned, lane.checked) =
+            (passed, lane.planned.max(passed), lane.checked.max(passed));
     }
 
     fn release(&mut self, position: u32, store: &mut Store) {
@@ -365,7 +375,16 @@ impl Pass {
         Some(self.deal.position(share, step))
     }
 
-    pub fn lane_count(&self) -> u32 {
+    pub fn opens_near(&self) -> u32 {
+        self.opens_near
+    }
+
+    /// Whether the readers can have come this far from the start in `opens` opens.
+    pub fn is_near_start(&self, opens: u64) -> bool {
+        u64::from(self.frontier()) <= 2 * opens + u64::from(self.slack())
+    }
+
+    fn lane_count(&self) -> u32 {
         self.lanes.len() as u32
     }
 

@@ -45,10 +45,12 @@ impl Sequence {
     /// In ascending order.
     pub fn positions(&self, file: FileId) -> &[u32] {
         match &self.inverse {
-            Inverse::Table { first, positions } => match positions.get(file.0.wrapping_sub(*first) as usize) {
-                None | Some(&ABSENT) => &[],
-                Some(position) => std::slice::from_ref(position),
-            },
+            Inverse::Table { first, positions } => {
+                match positions.get(file.0.wrapping_sub(*first) as usize) {
+                    None | Some(&ABSENT) => &[],
+                    Some(position) => std::slice::from_ref(position),
+                }
+            }
             Inverse::Sorted(positions) => {
                 let rest = &positions[positions.partition_point(|&p| self.files[p as usize] < file)..];
                 &rest[..rest.partition_point(|&p| self.files[p as usize] == file)]
