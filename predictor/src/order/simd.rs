@@ -14,6 +14,9 @@ enum Level {
     Avx2,
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    /// AVX-512's blocks without its instructions, so that any processor tests them.
+    #[cfg(test)]
+    Wide,
 }
 
 pub(super) trait Kernel {
@@ -26,13 +29,15 @@ pub(super) trait Kernel {
 /// Enough independent vectors to hide the latency of a step. Fewer measured slower.
 const VECTORS: usize = 12;
 /// AVX-512 has 32 registers.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", test))]
 const WIDE_VECTORS: usize = 16;
 
 impl Simd {
     /// All that this processor can run, the fastest last.
     pub fn available() -> impl Iterator<Item = Simd> {
         let levels = [
+            #[cfg(test)]
+            Some(Level::Wide),
             Some(Level::Portable),
             #[cfg(target_arch = "x86_64")]
             is_x86_feature_detected!("avx2").then_some(Level::Avx2),
@@ -54,6 +59,8 @@ impl Simd {
             Level::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => "AVX-512",
+            #[cfg(test)]
+            Level::Wide => "wide",
         }
     }
 
@@ -66,6 +73,8 @@ impl Simd {
             // SAFETY: as above.
             #[cfg(target_arch = "x86_64")]
             Level::Avx512 => unsafe { with_avx512(kernel) },
+            #[cfg(test)]
+            Level::Wide => kernel.run::<{ 16 * WIDE_VECTORS }>(),
         }
     }
 }
