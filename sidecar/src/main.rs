@@ -1,5 +1,4 @@
 //! The `foreread` command.
-#![allow(dead_code)]
 
 mod cache_dir;
 mod commands;
@@ -13,6 +12,7 @@ mod preflight;
 mod settings;
 mod steer;
 mod typed_text;
+mod volume;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;

@@ -66,7 +66,7 @@ pub fn supervise(launch: &Launch, lock: &File, on_ready: impl FnOnce()) -> anyho
     let server = || {
         let mut command = this_program("serve", launch);
         // With a copy of the lock, a server that outlives a killed supervisor keeps the next mount out.
-        command.stdin(lock.try_clone().map_or_else(|_| Stdio::null(), Stdio::from)).stdout(Stdio::null());
+        command.stdin(lock.try_clone().map_or_else(|_| Stdio::null(), Stdio::from));
         command
     };
     let config = &launch.config;
@@ -84,11 +84,12 @@ pub fn supervise(launch: &Launch, lock: &File, on_ready: impl FnOnce()) -> anyho
 
 pub fn serve() -> anyhow::Result<()> {
     let launch = inherit_launch()?;
-    let last = mount::serve(&launch.config, |steer| control::start(&launch, steer))?;
-    for line in wording::summary(&control::status::describe(&launch.config, &last)) {
-        tracing::info!("{line}");
-    }
-    Ok(())
+    let summarise = |last| {
+        for line in wording::summary(&control::status::describe(&launch.config, &last)) {
+            tracing::info!("{line}");
+        }
+    };
+    mount::serve(&launch.config, |steer| control::start(&launch, steer), summarise)
 }
 
 /// Runs the very binary that is running, even after an upgrade has replaced its file.

@@ -43,7 +43,10 @@ impl<R: Serialize + DeserializeOwned> Journal<R> {
         let len = (bytes.len() - rest.len()) as u64;
         file.set_len(start + len)?;
         let end = start + len;
-        Ok((Journal { file, start, end, rewritten_len: len, pending: Vec::new(), records: PhantomData }, records))
+        Ok((
+            Journal { file, start, end, rewritten_len: len, pending: Vec::new(), records: PhantomData },
+            records,
+        ))
     }
 
     pub fn push(&mut self, record: &R) {

@@ -25,6 +25,16 @@ impl Version {
         Version { size: attr.size, mtime: attr.mtime, ctime: attr.ctime, ino: attr.ino }
     }
 
+    /// As far as can be told without the ctime, which a rename or a chmod moves too.
+    pub fn has_same_content(&self, other: &Version) -> bool {
+        (self.size, self.mtime, self.ino) == (other.size, other.mtime, other.ino)
+    }
+
+    /// `attr`, as it was at this version.
+    pub fn shown_in(&self, attr: Attr) -> Attr {
+        Attr { size: self.size, mtime: self.mtime, ctime: self.ctime, ino: self.ino, ..attr }
+    }
+
     /// False while a further write could still get the same stamps. Bytes read at such a time are good for
     /// one TTL, but no later check can vouch for them.
     pub fn is_settled(&self) -> bool {

@@ -73,7 +73,12 @@ impl Content {
 impl DiskCopy {
     pub fn new(store: Arc<Store>, key: u64, size: u64) -> DiskCopy {
         let chunks = smallvec![Chunk::Absent; chunk_count(size)];
-        DiskCopy { store, key, size, content: Mutex::new(Content { life: Life::Unborn, stamp: 0, good: 0, chunks }) }
+        DiskCopy {
+            store,
+            key,
+            size,
+            content: Mutex::new(Content { life: Life::Unborn, stamp: 0, good: 0, chunks }),
+        }
     }
 
     /// `sums` is as [`DiskCopy::sums`] gave it.
@@ -85,7 +90,12 @@ impl DiskCopy {
         let chunk = |sum: &[u8; 8]| Some(u64::from_le_bytes(*sum)).filter(|&sum| sum != 0);
         let chunks = sums.iter().map(|sum| chunk(sum).map_or(Chunk::Absent, Chunk::Unchecked)).collect();
         store.adopt(key, size);
-        Some(DiskCopy { store, key, size, content: Mutex::new(Content { life: Life::Sound, stamp: 0, good: 0, chunks }) })
+        Some(DiskCopy {
+            store,
+            key,
+            size,
+            content: Mutex::new(Content { life: Life::Sound, stamp: 0, good: 0, chunks }),
+        })
     }
 
     /// Eight bytes for each chunk: its XXH3, or zero if it is absent.
@@ -95,7 +105,8 @@ impl DiskCopy {
             Chunk::Unchecked(sum) | Chunk::Good(sum) => sum,
         };
         let content = self.content.lock();
-        (content.life == Life::Sound).then(|| content.chunks.iter().map(sum).flat_map(u64::to_le_bytes).collect())
+        (content.life == Life::Sound)
+            .then(|| content.chunks.iter().map(sum).flat_map(u64::to_le_bytes).collect())
     }
 
     pub fn is_lost(&self) -> bool {

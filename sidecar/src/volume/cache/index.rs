@@ -135,14 +135,23 @@ impl Database {
     pub fn load(&mut self, mut found: impl FnMut(Row)) -> Vec<Learned> {
         let Some(connection) = &self.connection else { return Vec::new() };
         let mut load = || -> rusqlite::Result<Vec<Learned>> {
-            let mut copies = connection
-                .prepare("SELECT key, path, size, mtime, ctime, ino, reader, pinned, sums FROM copies ORDER BY key")?;
+            let mut copies = connection.prepare(
+                "SELECT key, path, size, mtime, ctime, ino, reader, pinned, sums FROM copies ORDER BY key",
+            )?;
             let mut rows = copies.query([])?;
             while let Some(row) = rows.next()? {
                 let unsigned = |column| row.get::<_, i64>(column).map(i64::cast_unsigned);
-                let version = Version { size: unsigned(2)?, mtime: row.get(3)?, ctime: row.get(4)?, ino: unsigned(5)? };
+                let version =
+                    Version { size: unsigned(2)?, mtime: row.get(3)?, ctime: row.get(4)?, ino: unsigned(5)? };
                 let (key, reader) = (unsigned(0)?, unsigned(6)?);
-                found(Row { key, path: row.get(1)?, version, reader, pinned: row.get(7)?, sums: row.get(8)? });
+                found(Row {
+                    key,
+                    path: row.get(1)?,
+                    version,
+                    reader,
+                    pinned: row.get(7)?,
+                    sums: row.get(8)?,
+                });
             }
             let mut learned = connection.prepare("SELECT key, value FROM learned ORDER BY rowid")?;
             learned.query_map([], |row| Ok(Learned { key: row.get(0)?, value: row.get(1)? }))?.collect()
@@ -157,12 +166,14 @@ impl Database {
             if !matches!(first, Change::Flush(_)) {
                 std::thread::sleep(BATCH_TIME);
             }
-            let batch: Vec<Change> = [first].into_iter().chain(self.changes.try_iter().take(MAX_QUEUED)).collect();
+            let batch: Vec<Change> =
+                [first].into_iter().chain(self.changes.try_iter().take(MAX_QUEUED)).collect();
             if self.connection.is_none() || !self.path.exists() {
                 self.connection = None;
                 self.connection = connect(&self.path).ok().and_then(Result::ok);
             }
-            let written = self.connection.as_mut().map_or(Ok(()), |db| write_batch(db, &batch, learned_bytes));
+            let written =
+                self.connection.as_mut().map_or(Ok(()), |db| write_batch(db, &batch, learned_bytes));
             if let Err(error) = &written {
                 counters.cache_faults.add(1);
                 if !was_failing || is_damage(error) {
@@ -187,14 +198,17 @@ fn write_batch(connection: &mut Connection, batch: &[Change], learned_bytes: u64
     for change in batch {
         match change {
             Change::Put(row) => {
-                let Row { key, path, version: Version { size, mtime, ctime, ino }, reader, pinned, sums } = &**row;
+                let Row { key, path, version: Version { size, mtime, ctime, ino }, reader, pinned, sums } =
+                    &**row;
                 let [key, size, ino, reader] = [*key, *size, *ino, *reader].map(u64::cast_signed);
                 put.execute(params![key, path, size, mtime, ctime, ino, reader, pinned, sums])?;
             }
             Change::Delete(key) => _ = delete.execute([key.cast_signed()])?,
             Change::Learn(learned) if learned.value.len() as u64 <= learned_bytes => {
-                transaction.execute("REPLACE INTO learned VALUES (?, ?)", params![learned.key, learned.value])?;
-                let oldest_beyond_room = "DELETE FROM learned WHERE rowid IN (SELECT id FROM (SELECT rowid AS id,
+                transaction
+                    .execute("REPLACE INTO learned VALUES (?, ?)", params![learned.key, learned.value])?;
+                let oldest_beyond_room =
+                    "DELETE FROM learned WHERE rowid IN (SELECT id FROM (SELECT rowid AS id,
                     sum(length(key) + length(value)) OVER (ORDER BY rowid DESC) AS total FROM learned)
                     WHERE total > ?)";
                 transaction.execute(oldest_beyond_room, [learned_bytes.cast_signed()])?;

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 pub use disk_copy::DiskCopy;
-pub use index::{Index, Row};
+pub use index::{Database, Index, Row};
 pub use memory::Memory;
 pub use store::{Store, overhead};
 
@@ -84,6 +84,10 @@ impl Object {
         if let Body::Disk(copy) = &self.body { Some(copy) } else { None }
     }
 
+    pub fn in_memory(&self, index: usize) -> Option<Bytes> {
+        if let Body::Memory(chunks) = &self.body { chunks.get(index)?.get().cloned() } else { None }
+    }
+
     /// Whether chunks that are fetched stay.
     pub fn is_kept(&self) -> bool {
         match &self.body {
@@ -107,6 +111,11 @@ impl Object {
             Body::Memory(chunks) => chunks.iter().all(|chunk| chunk.get().is_some()),
             Body::Passing => false,
         }
+    }
+
+    /// Whether an open can take it as it is. A small file is fetched whole by its open.
+    pub fn is_readable(&self) -> bool {
+        if self.is_small() { self.is_whole() } else { self.is_kept() }
     }
 
     /// Stores a chunk. False if it only passes through.

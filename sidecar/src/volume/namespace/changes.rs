@@ -62,13 +62,17 @@ impl Changes {
 
     /// Outdates every other name of the inode, and with no `through` every name.
     pub fn note_inode(&mut self, source_ino: u64, tick: Tick, through: Option<FileId>) {
-        let has_other_changer = self.by_inode.peek(&source_ino).is_some_and(|&(_, other)| Some(other) != through);
+        let has_other_changer =
+            self.by_inode.peek(&source_ino).is_some_and(|&(_, other)| Some(other) != through);
         let through = through.filter(|_| !has_other_changer).unwrap_or(FileId(u32::MAX));
         self.by_inode.put(source_ino, (tick, through));
     }
 
     pub fn under_another_name(&self, source_ino: u64, file: FileId, checked: Tick) -> bool {
         !self.by_inode.is_empty()
-            && self.by_inode.peek(&source_ino).is_some_and(|&(tick, through)| through != file && tick >= checked)
+            && self
+                .by_inode
+                .peek(&source_ino)
+                .is_some_and(|&(tick, through)| through != file && tick >= checked)
     }
 }

@@ -10,7 +10,8 @@ use super::{Namespace, Subject};
 use crate::volume::clock::Tick;
 
 /// NAS boxes and file systems leave these out of listings, but let them be opened.
-const HIDDEN_NAMES: [&[u8]; 6] = [b"~snapshot", b"#snapshot", b"#recycle", b"@recently-snapshot", b"@gmt-", b"@eadir"];
+const HIDDEN_NAMES: [&[u8]; 6] =
+    [b"~snapshot", b"#snapshot", b"#recycle", b"@recently-snapshot", b"@gmt-", b"@eadir"];
 
 #[derive(Default)]
 pub struct Dir {
@@ -18,6 +19,8 @@ pub struct Dir {
     pub(super) listing: Option<Listing>,
     /// `None` until a probe has told.
     pub ignores_case: Option<bool>,
+    /// Lookups of missing names since the listing began to age.
+    pub misses: usize,
 }
 
 pub(super) struct Listing {
@@ -37,7 +40,8 @@ pub enum Absence {
 /// `.snapshot`, `.zfs`, `.snap`, `.ckpt`, `.lustre` and their like are too many to list, so every dot name
 /// counts. A name beyond ASCII may match another spelling of itself.
 fn may_be_unlisted(name: &[u8]) -> bool {
-    let starts_with = |hidden: &&[u8]| name.get(..hidden.len()).is_some_and(|n| n.eq_ignore_ascii_case(hidden));
+    let starts_with =
+        |hidden: &&[u8]| name.get(..hidden.len()).is_some_and(|n| n.eq_ignore_ascii_case(hidden));
     let is_apple_double = name.starts_with(b"._");
     (name.starts_with(b".") && !is_apple_double) || !name.is_ascii() || HIDDEN_NAMES.iter().any(starts_with)
 }
@@ -48,12 +52,20 @@ impl Namespace {
     }
 
     fn fresh(&self, dir: FileId) -> Option<&Listing> {
-        self.dirs.get(&dir)?.listing.as_ref().filter(|listing| self.clock.remaining(listing.checked).is_some())
+        self.dirs
+            .get(&dir)?
+            .listing
+            .as_ref()
+            .filter(|listing| self.clock.remaining(listing.checked).is_some())
     }
 
     /// What a reader may be given now. Some of its ids may have been removed since.
     pub fn fresh_listing(&self, dir: FileId) -> Option<Arc<[FileId]>> {
         self.fresh(dir).filter(|listing| listing.is_in_order).map(|listing| listing.ids.clone())
+    }
+
+    pub fn is_listing_ageing(&self, dir: FileId) -> bool {
+        self.fresh(dir).is_none_or(|listing| self.clock.is_ageing(listing.checked))
     }
 
     pub fn latest_listing(&self, dir: FileId) -> Option<Arc<[FileId]>> {
@@ -66,7 +78,9 @@ impl Namespace {
         if noted.is_some_and(|&checked| self.clock.remaining(checked).is_some()) {
             return Absence::Certain;
         }
-        let Some(listing) = self.fresh(dir).filter(|_| !may_be_unlisted(name)) else { return Absence::Unknown };
+        let Some(listing) = self.fresh(dir).filter(|_| !may_be_unlisted(name)) else {
+            return Absence::Unknown;
+        };
         match self.dirs.get(&dir).and_then(|dir| dir.ignores_case) {
             Some(true) => Absence::Unknown,
             Some(false) => Absence::Certain,
@@ -127,7 +141,12 @@ impl Namespace {
     }
 
     /// Takes a listing that `outdated_by` has seen. With `Tick::NEVER` it serves only its own reader.
-    pub fn set_listing(&mut self, dir: FileId, mut entries: Vec<ListedEntry>, checked: Tick) -> Result<Arc<[FileId]>> {
+    pub fn set_listing(
+        &mut self,
+        dir: FileId,
+        mut entries: Vec<ListedEntry>,
+        checked: Tick,
+    ) -> Result<Arc<[FileId]>> {
         for entry in entries.iter_mut().filter(|entry| entry.id == FileId::ROOT) {
             entry.id = match self.child(dir, &entry.name) {
                 Some(id) => id,

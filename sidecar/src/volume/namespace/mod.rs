@@ -40,8 +40,16 @@ const PINNED: u8 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub enum NameRecord {
-    Shown { id: u32, generation: u32, parent: u32, kind: u8, name: Box<[u8]> },
-    Removed { id: u32 },
+    Shown {
+        id: u32,
+        generation: u32,
+        parent: u32,
+        kind: u8,
+        name: Box<[u8]>,
+    },
+    Removed {
+        id: u32,
+    },
     /// No inode has had a later generation.
     Generation(u32),
 }
@@ -239,9 +247,8 @@ impl Namespace {
         }
     }
 
-    /// When each directory was last used.
-    pub fn dir_uses(&self) -> impl Iterator<Item = (Tick, FileId)> {
-        self.dirs.iter().map(|(&id, dir)| (dir.used, id))
+    pub fn last_use(&self, dir: FileId) -> Tick {
+        self.dirs.get(&dir).map_or(Tick::NEVER, |dir| dir.used)
     }
 
     pub fn drop_listing(&mut self, dir: FileId) {
@@ -275,6 +282,10 @@ impl Namespace {
             let records = ids.map(|id| shown(&self.names, &self.nodes, id));
             self.journal.rewrite(records.chain([NameRecord::Generation(self.generation)]));
         }
+    }
+
+    pub fn is_shown(&self, id: FileId) -> bool {
+        self.has_flag(id, SHOWN)
     }
 
     pub fn is_pinned(&self, id: FileId) -> bool {
@@ -317,6 +328,26 @@ impl Namespace {
             self.nodes[id.index()].checked = Tick::NEVER;
             self.changes.end(Subject::File(id));
         }
+    }
+
+    /// The file was changed through the mount, and so under each of its other names too.
+    pub fn note_changed(&mut self, id: FileId, source_ino: Option<u64>) {
+        self.doubt_attr(id);
+        if let Some(source_ino) = source_ino.or(self.attr(id).map(|attr| attr.ino)) {
+            self.changes.note_inode(source_ino, self.clock.tick(), Some(id));
+        }
+    }
+
+    /// The name is about to go, which changes the file's link count under its other names.
+    pub fn note_unlinked(&mut self, id: FileId) {
+        if let Some(attr) = self.attr(id) {
+            self.changes.note_inode(attr.ino, self.clock.tick(), None);
+        }
+    }
+
+    /// One of the directories on the way to `id` is no longer what it was.
+    pub fn doubt_ancestry(&mut self, id: FileId) {
+        self.ancestry(id).collect::<Vec<_>>().into_iter().for_each(|id| self.doubt_attr(id));
     }
 }
 

@@ -78,12 +78,15 @@ impl Health {
 
     pub fn vitals(&self) -> Vitals {
         let record = self.0.lock();
-        let waiting_since = record.asked.values().next().map(|&asked| record.answered.map_or(asked, |a| a.max(asked)));
+        let waiting_since =
+            record.asked.values().next().map(|&asked| record.answered.map_or(asked, |a| a.max(asked)));
         let hang = waiting_since.map(|since| since.elapsed()).filter(|&silence| silence > SILENCE_IS_A_HANG);
         let failure = record.failure.filter(|(at, _)| at.elapsed() < RECENT);
-        let trouble = (hang.map(|silence| format!("the source has not answered for {} s", silence.as_secs())))
-            .or(failure.map(|(_, errno)| format!("the source is failing: {errno}")));
-        let advice = "; cached files are still served, and the rest resume with it: check the NAS and its mount";
+        let trouble = (hang
+            .map(|silence| format!("the source has not answered for {} s", silence.as_secs())))
+        .or(failure.map(|(_, errno)| format!("the source is failing: {errno}")));
+        let advice =
+            "; cached files are still served, and the rest resume with it: check the NAS and its mount";
         let is_busy = record.answered.is_some_and(|at| at.elapsed() < RATE_WINDOW);
         Vitals {
             latency: record.latency,

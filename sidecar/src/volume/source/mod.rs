@@ -5,7 +5,6 @@ mod throttle;
 mod tree;
 mod users;
 
-use std::cell::LazyCell;
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -16,18 +15,18 @@ use parking_lot::RwLock;
 use rustix::fs::{Advice, Mode};
 use rustix::io::Result;
 
-pub use health::{Vitals, is_failure};
+pub use health::is_failure;
 pub use throttle::{Lane, Traffic};
 pub use tree::{Freshness, SourceTree, join, path_to};
 pub use users::{Credentials, User, Users};
 
 use super::counters::Counters;
 use crate::config::{Config, Limits};
-use health::Health;
+use health::{Health, Vitals};
 use throttle::Throttle;
 
 /// The kernel reads ahead no more than a mount's own window for one piece of advice, and this is the default.
-const ADVICE_BYTES: u64 = 128 << 10;
+pub const ONE_REQUEST: u64 = 128 << 10;
 /// A wait for a limit that is shorter than this is only the limit's own bookkeeping.
 const NOTICEABLE_DELAY: Duration = Duration::from_millis(1);
 /// Other requests hold descriptors only briefly, so a shortage of them is waited out, for this long.
@@ -90,11 +89,18 @@ impl Source {
     }
 
     /// Runs a request that was admitted.
-    pub fn run<T>(&self, actor: &Actor, traffic: Traffic, mut request: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn run<T>(
+        &self,
+        actor: &Actor,
+        traffic: Traffic,
+        mut request: impl FnMut() -> Result<T>,
+    ) -> Result<T> {
         let (ticket, start) = (self.health.begin(), Instant::now());
         let result = loop {
             match self.users.acting_as(&actor.user, &mut request) {
-                Err(Errno::MFILE) if start.elapsed() < DESCRIPTOR_PATIENCE => std::thread::sleep(NOTICEABLE_DELAY),
+                Err(Errno::MFILE) if start.elapsed() < DESCRIPTOR_PATIENCE => {
+                    std::thread::sleep(NOTICEABLE_DELAY)
+                }
                 result => break result,
             }
         };
@@ -127,8 +133,8 @@ impl Source {
 
 /// Sends for a whole range at once. A plain read would ask for one window after another.
 pub fn ask_for(fd: &OwnedFd, offset: u64, len: u64) {
-    for start in (0..len).step_by(ADVICE_BYTES as usize) {
-        let piece = NonZeroU64::new(ADVICE_BYTES.min(len - start));
+    for start in (0..len).step_by(ONE_REQUEST as usize) {
+        let piece = NonZeroU64::new(ONE_REQUEST.min(len - start));
         let _ = rustix::fs::fadvise(fd, offset + start, piece, Advice::WillNeed);
     }
 }
@@ -152,11 +158,12 @@ pub fn read_at(fd: impl AsFd, offset: u64, len: usize) -> Result<Vec<u8>> {
 /// applies it only where no default ACL overrides it.
 pub fn creation_mode(new: NewMode) -> Mode {
     thread_local! {
-        // SAFETY: only the umask and the working directory stop being shared. Descriptors still are.
-        static HAS_OWN_UMASK: LazyCell<bool> =
-            LazyCell::new(|| unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }.is_ok());
+        static HAS_OWN_UMASK: bool = {
+            // SAFETY: only the umask and the working directory stop being shared. Descriptors still are.
+            unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }.is_ok()
+        };
     }
-    let has_own_umask = HAS_OWN_UMASK.with(|has| **has);
+    let has_own_umask = HAS_OWN_UMASK.with(|has| *has);
     rustix::process::umask(Mode::from_raw_mode(if has_own_umask { new.umask } else { 0 }));
     Mode::from_raw_mode(if has_own_umask { new.mode } else { new.mode & !new.umask })
 }

@@ -87,7 +87,8 @@ impl SourceTree {
 
     /// As `stat`, for a file that was just read. It leaves out the atime, which would cost a round trip.
     pub fn stat_after_read(&self, fd: impl AsFd, freshness: Freshness) -> Result<Attr> {
-        let sync = if freshness == Freshness::FromServer { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() };
+        let sync =
+            if freshness == Freshness::FromServer { AtFlags::STATX_FORCE_SYNC } else { AtFlags::empty() };
         self.statx(fd, sync, StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::CTIME | StatxFlags::INO)
     }
 

@@ -107,7 +107,11 @@ impl Users {
     }
 
     /// Runs `work` with this thread's credentials set to `user`'s.
-    pub fn acting_as<T>(&self, user: &User, work: impl FnOnce() -> rustix::io::Result<T>) -> rustix::io::Result<T> {
+    pub fn acting_as<T>(
+        &self,
+        user: &User,
+        work: impl FnOnce() -> rustix::io::Result<T>,
+    ) -> rustix::io::Result<T> {
         if user.id == self.own.id {
             return work();
         }
@@ -142,7 +146,8 @@ fn thread_groups(call: &Call) -> Option<Vec<u32>> {
         let line = status.lines().find_map(|line| line.strip_prefix(label))?;
         line.split_whitespace().map(|word| word.parse().ok()).collect()
     };
-    (numbers("Uid:")?.contains(&call.uid) && numbers("Gid:")?.contains(&call.gid)).then(|| numbers("Groups:"))?
+    (numbers("Uid:")?.contains(&call.uid) && numbers("Gid:")?.contains(&call.gid))
+        .then(|| numbers("Groups:"))?
 }
 
 fn database_groups(call: &Call) -> Vec<u32> {
