@@ -78,6 +78,9 @@ def images():
     for variable, text in ("CONTAINERS_CONF", CONTAINERS_CONF), ("CONTAINERS_STORAGE_CONF", STORAGE_CONF):
         (WORK / variable).write_text(text)
         os.environ[variable] = str(WORK / variable)
+    # runc makes the mount that holds a container's root private, so the volumes must be on another.
+    (WORK / "storage").mkdir()
+    run("mount", "--bind", "--make-private", WORK / "storage", WORK / "storage")
     base = WORK / "base"
     for name in "usr/bin", "usr/lib", "usr/lib64", "usr/sbin", "etc", "tmp":
         (base / name).mkdir(parents=True)
@@ -102,10 +105,12 @@ def images():
 @pytest.fixture
 def podman(images):
     yield
-    for name in run("podman", "ps", "--all", "--format={{.Names}}").stdout.split():
+    names = run("podman", "ps", "--all", "--format={{.Names}}").stdout.split()
+    # Others live in the pause container's pid namespace, so it goes last.
+    for name in sorted(names, key="pause".__eq__):
         log = run("podman", "logs", "--tail=30", name, check=False)
         print(f"--- {name}\n{log.stdout}{log.stderr}")
-    run("podman", "rm", "--all", "--force", "--depend", "--volumes", "--time=0")
+        run("podman", "rm", "--force", "--volumes", "--time=0", name)
 
 
 @pytest.fixture(scope="session")
