@@ -84,7 +84,8 @@ fn readings(
     let present: Vec<FileId> = rows.iter().flatten().copied().collect();
     let mut lists = Vec::new();
     for column in beside {
-        lists.extend(split(rows, column, samples).map(|files| (0, ", one split", files)));
+        let part = split(rows, column, samples).filter(|files| files.len() < present.len());
+        lists.extend(part.map(|files| (0, ", one split", files)));
     }
 
     let mut seen = vec![false; tree.id_limit() as usize];

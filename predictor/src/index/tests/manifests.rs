@@ -217,3 +217,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_column_with_one_value_is_no_split() {
+    let content = b"file,kind\nc.jpg,x\na.jpg,x\nd.jpg,x\nb.jpg,x\ne.jpg,x\n";
+    let mut source = Source::listed(&paths("a.jpg b.jpg c.jpg d.jpg e.jpg m.csv"));
+    let (file, opened) = (source.open("m.csv"), source.open_all(&paths("e.jpg a.jpg c.jpg d.jpg")));
+    let found = from_manifest(&source.tree, file, &parse("m.csv", content).unwrap(), &opened);
+    assert_eq!(found.lists[0].files.len(), 5);
+    assert!(found.lists.iter().all(|list| !list.label.contains("split")), "{:?}", found.lists);
+}
