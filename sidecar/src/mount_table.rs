@@ -3,10 +3,11 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 
 use crate::paths::{resolve, shown};
 
@@ -88,7 +89,18 @@ fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let point = unescape(fields.next()?);
     let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
     let fs_type = String::from_utf8_lossy(fields.next()?).into_owned();
-    Some(MountEntry { point, subtree, fs_type, source: unescape(fields.next()?) })
+    let mut entry = MountEntry { point, subtree, fs_type, source: unescape(fields.next()?) };
+    if entry.is_foreread() {
+        entry.source =
+            OsString::from_vec(percent_decode(entry.source.as_os_str().as_bytes()).collect()).into();
+    }
+    Some(entry)
+}
+
+/// The source field for a mount with this cache directory. A mount option is text, and a path is bytes.
+pub fn device_name(cache_dir: &Path) -> String {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+    percent_encode(cache_dir.as_os_str().as_bytes(), ESCAPED).to_string()
 }
 
 /// The kernel writes a space, a tab, a newline or a backslash as a backslash and three octal digits.

@@ -112,7 +112,7 @@ fn every_flag_has_a_default_and_the_default_cache_is_found_again() {
 fn odd_and_long_directory_names_work_and_the_cache_is_private() {
     let mut site = site_with_file();
     site.mountpoint = site.scratch("m").join(OsStr::from_bytes(b"a b\n\xff\x1b[2J"));
-    site.cache = site.scratch(&"long".repeat(40)).join(OsStr::from_bytes(b"c, d\\\xfe"));
+    site.cache = site.scratch(&"long".repeat(40)).join(OsStr::from_bytes(b"c, d\\%41\xfe"));
     let mount = site.mount(&[]);
     assert!(mount.status()["mountpoint"].as_str().unwrap().ends_with(r"a b\n\xff\u{1b}[2J"));
     assert!(!mount.command("status", "file").contains('\x1b') && !mount.log().contains('\x1b'));

@@ -15,7 +15,7 @@ use signal_hook::iterator::Signals;
 
 use super::handover::{Handover, READY};
 use crate::config::Config;
-use crate::mount_table::MountTable;
+use crate::mount_table::{MountTable, device_name};
 use crate::paths::shown;
 
 const STOP_SIGNALS: [i32; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];
@@ -64,7 +64,7 @@ fn mount(config: &Config) -> anyhow::Result<Connection> {
     let is_stacked = rustix::fs::statfs(&config.cache_dir).is_ok_and(|disk| disk.f_type as u32 == OVERLAYFS);
     let options = MountOptions {
         subtype: "foreread",
-        device_name: config.cache_dir.to_string_lossy().into(),
+        device_name: device_name(&config.cache_dir),
         read_only: config.read_only,
         allow_other: config.allow_other,
         kernel_checks_modes,

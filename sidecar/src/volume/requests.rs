@@ -61,7 +61,10 @@ impl Volume {
         child: Option<&[u8]>,
         mut request: impl FnMut(&[u8]) -> rustix::io::Result<T>,
     ) -> Result<(rustix::io::Result<T>, Asked)> {
-        self.source.admit(actor, &[], Traffic::Operation);
+        if self.source.throttle.is_limited() {
+            let path = self.state().names.path(id).unwrap_or_default();
+            self.source.admit(actor, &path, Traffic::Operation);
+        }
         let _no_rename = self.renames.read();
         let state = self.state();
         let path = state.names.path(id).ok_or(Errno::STALE)?;

@@ -195,6 +195,7 @@ impl Volume {
         if now >= planner.budgets_due {
             planner.budgets_due = now + BUDGET_INTERVAL;
             self.set_budgets(&mut planner, self.store.room());
+            self.announce_jobs(&planner);
         }
         let actions: Vec<_> = std::iter::from_fn(|| planner.engine.next_action(now)).collect();
         let tasks: Vec<_> =

@@ -11,17 +11,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foreread_fuse_shim::{Errno, NewMode};
-use parking_lot::RwLock;
 use rustix::fs::{Advice, Mode};
 use rustix::io::Result;
 
 pub use health::is_failure;
-pub use throttle::{Lane, Traffic};
+pub use throttle::{Job, Lane, Traffic};
 pub use tree::{Freshness, SourceTree, join, path_to};
 pub use users::{Credentials, User, Users};
 
 use super::counters::Counters;
-use crate::config::{Config, Limits};
+use crate::config::Config;
 use health::{Health, Vitals};
 use throttle::Throttle;
 
@@ -49,7 +48,7 @@ pub struct SourceFile {
 pub struct Source {
     pub tree: SourceTree,
     pub users: Users,
-    throttle: RwLock<Arc<Throttle>>,
+    pub throttle: Throttle,
     health: Health,
     counters: Arc<Counters>,
 }
@@ -59,17 +58,10 @@ impl Source {
         Ok(Source {
             tree: SourceTree::new(&config.source)?,
             users: Users::new(config.allow_other && rustix::process::geteuid().is_root()),
-            throttle: RwLock::new(Arc::new(Throttle::new(&config.limits))),
+            throttle: Throttle::new(&config.limits),
             health: Health::default(),
             counters,
         })
-    }
-
-    pub fn set_limits(&self, limits: &Limits) {
-        let mut throttle = self.throttle.write();
-        if throttle.limits != *limits {
-            *throttle = Arc::new(Throttle::new(limits));
-        }
     }
 
     pub fn vitals(&self) -> Vitals {
@@ -78,9 +70,9 @@ impl Source {
 
     /// Waits for the limits. Call it before `run`, with no lock held.
     pub fn admit(&self, actor: &Actor, path: &[u8], traffic: Traffic) {
-        let (throttle, start) = (self.throttle.read().clone(), Instant::now());
-        if throttle.limits != Limits::default() {
-            throttle.admit(actor.lane, actor.user.credentials.uid, path, traffic);
+        if self.throttle.is_limited() {
+            let start = Instant::now();
+            self.throttle.admit(actor, path, traffic);
             if start.elapsed() > NOTICEABLE_DELAY {
                 self.counters.throttled.add_time(start.elapsed());
                 self.health.note_limited();
@@ -127,6 +119,10 @@ impl Source {
         mut request: impl FnMut(&OwnedFd) -> Result<T>,
     ) -> Result<T> {
         self.admit(actor, &file.path, traffic);
+        let _place = match traffic {
+            Traffic::Read(bytes) => Some(self.throttle.begin_read(actor, &file.path, bytes)),
+            _ => None,
+        };
         self.run(actor, traffic, || request(&file.fd))
     }
 }

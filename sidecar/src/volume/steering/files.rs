@@ -1,39 +1,39 @@
 //! `warm`, `pin`, `unpin`, `evict` and `refresh`: one operation on each file at and below some paths.
 
-use std::collections::HashSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{RecvTimeoutError, sync_channel};
 use std::time::Duration;
 
-use foreread_predictor::{FileId, Kind};
+use foreread_fuse_shim::Error;
+use foreread_predictor::FileId;
 use parking_lot::Mutex;
 
 use crate::steer::{FileOperation, Peer, Progress};
+use crate::volume::Volume;
 use crate::volume::cache::Object;
 use crate::volume::data::{Purpose, descriptor_share};
 use crate::volume::plan::Message;
 use crate::volume::requests::is_stale;
 use crate::volume::source::Actor;
-use crate::volume::{OWN_CALL, Volume};
 
 const MAX_WORKERS: usize = 64;
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_ERRORS: usize = 10;
 
-struct Job<'a> {
-    volume: &'a Volume,
-    actor: Actor,
-    operation: FileOperation,
-    progress: Mutex<Progress>,
+pub(super) struct Batch<'a> {
+    pub volume: &'a Volume,
+    pub actor: Actor,
+    pub operation: FileOperation,
+    pub progress: Mutex<Progress>,
     is_cancelled: Arc<AtomicBool>,
 }
 
-fn fail(progress: &mut Progress, path: PathBuf, cause: String) {
+fn note_failure(progress: &mut Progress, path: &Path, cause: String) {
     progress.failures += 1;
     if progress.errors.len() < MAX_ERRORS {
-        progress.errors.push((path, cause));
+        progress.errors.push((path.into(), cause));
     }
 }
 
@@ -49,67 +49,49 @@ impl Volume {
             Ok(actor) => actor,
             Err(error) => {
                 let mut progress = Progress::default();
-                fail(&mut progress, PathBuf::new(), std::io::Error::from(error).to_string());
+                note_failure(&mut progress, Path::new(""), std::io::Error::from(error).to_string());
                 return progress;
             }
         };
-        let job =
-            Job { volume: self, actor, operation, progress: Mutex::default(), is_cancelled: Arc::default() };
+        let batch = Batch {
+            volume: self,
+            actor,
+            operation,
+            progress: Mutex::default(),
+            is_cancelled: Arc::default(),
+        };
         let (running, ended) = sync_channel::<()>(0);
         std::thread::scope(|scope| {
             let work = || {
-                job.run(paths);
+                batch.run(paths);
                 drop(running);
             };
             if let Err(error) = std::thread::Builder::new().spawn_scoped(scope, work) {
-                fail(&mut job.progress.lock(), PathBuf::new(), error.to_string());
+                note_failure(&mut batch.progress.lock(), Path::new(""), error.to_string());
             }
             while ended.recv_timeout(REPORT_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let progress = job.progress.lock().clone();
-                job.is_cancelled.fetch_or(!report(&progress), Relaxed);
+                let progress = batch.progress.lock().clone();
+                batch.is_cancelled.fetch_or(!report(&progress), Relaxed);
             }
         });
-        job.progress.into_inner()
+        batch.progress.into_inner()
     }
 }
 
-impl Job<'_> {
+impl Batch<'_> {
     fn run(&self, paths: &[&Path]) {
-        let found = Mutex::new(Vec::new());
-        self.in_parallel(paths, |path| {
-            if self.operation == FileOperation::Refresh {
-                self.doubt_path(path);
-            }
-            match self.volume.id_at(&self.actor, path, paths.len()) {
-                Ok(id) => found.lock().push(id),
-                Err(error) => {
-                    fail(&mut self.progress.lock(), path.into(), std::io::Error::from(error).to_string())
-                }
-            }
-        });
-        let (mut level, mut seen, mut files) = (found.into_inner(), HashSet::new(), Vec::new());
-        while !level.is_empty() {
-            level.retain(|&id| seen.insert(id));
-            let state = self.volume.state();
-            let of_kind = |kind| {
-                level.iter().copied().filter(|&id| state.names.kind(id) == Some(kind)).collect::<Vec<_>>()
-            };
-            let dirs = of_kind(Kind::Dir);
-            files.extend(of_kind(Kind::File));
-            drop(state);
-            let below = Mutex::new(Vec::new());
-            self.in_parallel(&dirs, |&dir| {
-                let ids = self.content_of(dir);
-                below.lock().extend_from_slice(&ids);
-            });
-            level = below.into_inner();
-            self.progress.lock().files_total = files.len() as u64;
+        let mut files = self.select(paths);
+        match self.operation {
+            FileOperation::Unpin => files.retain(|&file| self.volume.state().names.is_pinned(file)),
+            FileOperation::Evict => files.retain(|&file| self.volume.state().copies.contains_key(&file)),
+            _ => {}
         }
+        self.progress.lock().files_total = files.len() as u64;
         self.in_parallel(&files, |&file| self.visit(file));
         self.volume.mailbox.send(Message::Wake);
     }
 
-    fn in_parallel<T: Sync>(&self, items: &[T], each: impl Fn(&T) + Sync) {
+    pub fn in_parallel<T: Sync>(&self, items: &[T], each: impl Fn(&T) + Sync) {
         let next = AtomicUsize::new(0);
         let work = || {
             let mine = std::iter::from_fn(|| items.get(next.fetch_add(1, Relaxed)));
@@ -123,34 +105,8 @@ impl Job<'_> {
         });
     }
 
-    /// The path may have been made since the table found it missing.
-    fn doubt_path(&self, path: &Path) {
-        let mut state = self.volume.state();
-        path.iter().try_fold(FileId::ROOT, |dir, name| {
-            let child = state.names.child(dir, name.as_encoded_bytes());
-            child.or_else(|| {
-                state.names.doubt_names(dir, Some(name.as_encoded_bytes()));
-                None
-            })
-        });
-    }
-
-    fn note_failure(&self, path: PathBuf, cause: String) {
-        fail(&mut self.progress.lock(), path, cause);
-    }
-
-    fn content_of(&self, dir: FileId) -> Arc<[FileId]> {
-        let mut state = self.volume.state();
-        let path = state.path_of(dir);
-        if self.operation == FileOperation::Refresh {
-            state.names.doubt_names(dir, None);
-            state.doubt(dir);
-        }
-        drop(state);
-        let listed = self.volume.listing(&OWN_CALL, &self.actor, dir);
-        listed
-            .inspect_err(|&error| self.note_failure(path, std::io::Error::from(error).to_string()))
-            .unwrap_or_default()
+    pub fn fail(&self, path: &Path, error: Error) {
+        note_failure(&mut self.progress.lock(), path, std::io::Error::from(error).to_string());
     }
 
     fn visit(&self, file: FileId) {
@@ -170,24 +126,15 @@ impl Job<'_> {
             FileOperation::Refresh => self.refresh(file),
         };
         let state = volume.state();
-        let (copy, is_gone) = (state.copies.get(&file).cloned(), state.names.kind(file).is_none());
+        let (copy, is_gone) = (state.copies.get(&file).cloned(), state.names.path(file).is_none());
         let size = state.names.attr(file).map_or(0, |attr| attr.size);
         drop(state);
         let is_cached = copy.is_some_and(|copy| copy.disk_copy().is_some() && copy.is_whole());
+        let explain = |cause: &str| note_failure(&mut self.progress.lock(), &path, cause.into());
         match done {
             Err(_) if is_gone && self.operation == FileOperation::Refresh => {}
-            Err(error) if is_gone && is_stale(&error) => {
-                self.note_failure(path, "it is no longer there".into())
-            }
-            Err(error) => self.note_failure(path, std::io::Error::from(error).to_string()),
-            Ok(())
-                if self.operation == FileOperation::Pin && !is_cached && !self.is_cancelled.load(Relaxed) =>
-            {
-                self.note_failure(
-                    path,
-                    "the cache has no room for it: raise --cache-size, or unpin other files".into(),
-                );
-            }
+            Err(error) if is_gone && is_stale(&error) => explain("it is no longer there"),
+            Err(error) => self.fail(&path, error),
             Ok(()) => {}
         }
         let mut progress = self.progress.lock();

@@ -1,7 +1,9 @@
 //! What the control server sees of the volume, and does to it.
 
 mod files;
+mod selection;
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -9,10 +11,10 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
 use foreread_fuse_shim::{Call, Errno, Result};
-use foreread_predictor::{Event, FileId, Hint, Kind, Time};
+use foreread_predictor::{Event, FileId, Hint, Kind, Time, UserId};
 
-use super::plan::Message;
-use super::source::{Actor, Lane};
+use super::plan::{Message, Planner};
+use super::source::{Actor, Job, Lane};
 use super::state::State;
 use super::{OWN_CALL, Volume};
 use crate::config::Config;
@@ -29,9 +31,39 @@ impl State {
 }
 
 impl Volume {
+    /// Tells the throttle among whom the source is shared.
+    pub(super) fn announce_jobs(&self, planner: &Planner) {
+        let (streams, state) = (planner.engine.report(planner.now()).streams, self.state());
+        let jobs = streams.iter().filter_map(|stream| {
+            Some(Job {
+                stream: stream.id,
+                uid: self.source.users.by_id(stream.user)?.credentials.uid,
+                root: state.path_of(stream.root),
+                is_waiting: stream.bottleneck.is_some(),
+            })
+        });
+        self.source.throttle.set_jobs(jobs.collect());
+    }
+
     fn actor_of(&self, peer: Peer) -> Result<Actor> {
         let call = Call { uid: peer.uid, gid: peer.gid, thread: peer.pid, ..OWN_CALL };
         Ok(Actor { lane: Lane::Ahead, ..self.actor(&call)? })
+    }
+
+    /// An operator who runs no job on the mount speaks for those who do. Indices come from a job itself.
+    fn users_meant(&self, caller: UserId, hint: &Hint) -> Vec<UserId> {
+        let planner = self.planner();
+        let mut streams = planner.engine.report(planner.now()).streams;
+        let holds = |root, file: &FileId| planner.engine.tree().ancestry(*file).any(|above| above == root);
+        streams.retain(|stream| match hint {
+            Hint::Seed(_) => true,
+            Hint::List(files) | Hint::Order(files) => {
+                files.first().is_some_and(|file| holds(stream.root, file))
+            }
+            Hint::Indices { .. } => false,
+        });
+        let users: HashSet<UserId> = streams.iter().map(|stream| stream.user).collect();
+        if users.is_empty() || users.contains(&caller) { vec![caller] } else { users.into_iter().collect() }
     }
 
     /// Follows no symlink. It trusts a name that the table has, however old: each use of it asks the source.
@@ -115,14 +147,16 @@ impl Steer for Volume {
             PathHint::Order(paths) => Hint::Order(ids(paths)),
             PathHint::Indices { len, indices } => Hint::Indices { len, indices },
         };
-        self.mailbox.tell(Event::Hint { user: actor.user.id, hint });
+        for user in self.users_meant(actor.user.id, &hint) {
+            self.mailbox.tell(Event::Hint { user, hint: hint.clone() });
+        }
         // The hint is taken before the next can come, so large ones never pile up.
         drop(self.planner());
         Ok(not_found)
     }
 
     fn reconfigure(&self, config: &Config) {
-        self.source.set_limits(&config.limits);
+        self.source.throttle.set_limits(&config.limits);
         self.store.resize(config.cache_size);
         let mut planner = self.planner();
         (planner.tuning, planner.budgets_due) = (config.tuning.clone(), Time::ZERO);
