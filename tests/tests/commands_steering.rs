@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use foreread_tests::{Behaviour, KIB, MIB, Mount, Random, Site, eventually, foreread, run, succeed};
+use foreread_tests::{Behaviour, KIB, MIB, Mount, Random, Site, User, eventually, foreread, run, succeed};
 
 fn is_cached(mount: &Mount, name: impl AsRef<Path>) -> bool {
     run(foreread().args(["warm", "--check"]).arg(mount.path(name))).status.success()
@@ -40,6 +40,41 @@ fn warm_fetches_a_tree_once_and_evict_drops_it() {
     assert_eq!(mount.command("evict", "train"), "evicted: 40 files\n");
     assert!(!is_cached(&mount, &names[30]));
     assert!(names.iter().all(|name| site.behind(name).exists()));
+}
+
+#[test]
+fn dropping_and_refreshing_do_not_walk_the_share() {
+    let site = Site::slow(Behaviour::default());
+    site.put("read/file", b"data");
+    (0..200).for_each(|i| site.put(format!("untouched/{i}/file"), b"data"));
+    let mount = site.mount(&[]);
+    mount.command("pin", "read");
+    let before = site.nas().counters().operations;
+    assert_eq!(mount.command("refresh", ""), "refreshed: 1 file\n");
+    assert_eq!(mount.command("unpin", ""), "unpinned: 1 file\n");
+    assert_eq!(mount.command("evict", ""), "evicted: 1 file\n");
+    assert!(site.nas().counters().operations - before < 100);
+}
+
+#[test]
+fn warm_follows_links_to_files_in_the_mount_only() {
+    let site = Site::remote();
+    site.dataset("blobs", 3, KIB);
+    fs::create_dir(site.behind("split")).unwrap();
+    fs::write(site.scratch("outside"), b"data").unwrap();
+    for (name, target) in [
+        ("relative", "../blobs/000000.jpg".into()),
+        ("absolute", site.mountpoint.join("blobs/000001.jpg")),
+        ("chained", "relative".into()),
+        ("loop", "loop".into()),
+        ("directory", "..".into()),
+        ("outside", site.scratch("outside")),
+    ] {
+        symlink::<PathBuf, _>(target, site.behind("split").join(name)).unwrap();
+    }
+    let mount = site.mount(&[]);
+    assert_eq!(mount.command("warm", "split"), "cached: 2 of 2 files (100%), 2 KiB\n");
+    assert!(is_cached(&mount, "blobs/000001.jpg") && !is_cached(&mount, "blobs/000002.jpg"));
 }
 
 #[test]
@@ -160,6 +195,24 @@ fn a_hinted_order_is_recognised_and_shown() {
     );
     assert_eq!(stream["root"], "train");
     assert!(mount.command("status", "train").contains(stream["sentence"].as_str().unwrap()));
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_operators_hint_reaches_another_users_job() {
+    let site = Site::slow(Behaviour::default());
+    let mut names = site.dataset("train", 200, 10 * KIB);
+    Random(1).shuffle(&mut names);
+    let mount = site.mount(&["--allow-other", "--cache-size", "400KiB"]);
+    let read = |names: &[PathBuf]| {
+        User { id: 60_001, groups: &[] }.act(|| names.iter().for_each(|name| drop(mount.read(name))))
+    };
+    read(&names[..20]);
+    succeed(foreread().arg("hint").arg(&site.mountpoint).arg("--order").arg(write_list(&site, &names[20..])));
+    read(&names[20..120]);
+    let status = mount.status();
+    let streams = status["streams"].as_array().unwrap();
+    assert!(streams.len() == 1 && streams[0]["epoch"]["predicted"].as_u64() > Some(80), "{status}");
 }
 
 #[test]
