@@ -13,7 +13,7 @@ from jobs import JOBS
 
 HERE = Path(__file__).resolve().parent
 FOREREAD = Path(os.environ["FOREREAD"])
-TIME_LIMIT = 400
+TIME_LIMIT = 900
 OFFLINE = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 EPOCHS = 3
 BATCH = 8
 WORKERS = 4
-STEP = 0.016
+STEP = 0.032
 
 JOBS = {}
 

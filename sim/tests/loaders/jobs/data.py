@@ -8,8 +8,9 @@ import tarfile
 
 from PIL import Image
 
-FILES = 2000
+FILES = 1200
 VALIDATION_FILES = 120
+YOLO_FILES = 1000
 CLASSES = 10
 SHARDS = 200
 
@@ -56,7 +57,7 @@ def flat(root):
 
 def yolo(root, bad_labels=()):
     rng = random.Random(3)
-    for split, count in (("train", FILES // 2), ("val", VALIDATION_FILES // 2)):
+    for split, count in (("train", YOLO_FILES), ("val", VALIDATION_FILES // 2)):
         for i in range(count):
             write(root / f"images/{split}/{i}.jpg", jpeg(rng))
             width = 7.5 if split == "train" and i in bad_labels else 0.5

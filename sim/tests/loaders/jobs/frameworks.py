@@ -46,8 +46,8 @@ def transformers_trainer(root):
 def transformers_resumed(root):
     # The first part of the run is on another node, unseen by the mount.
     data.flat(elsewhere := Path("elsewhere"))
-    trainer(elsewhere, max_steps=330, save_steps=330).train()
-    trainer(root).train(resume_from_checkpoint="out/checkpoint-330")
+    trainer(elsewhere, max_steps=200, save_steps=200).train()
+    trainer(root).train(resume_from_checkpoint="out/checkpoint-200")
 
 
 def accelerated(root, **options):

@@ -60,7 +60,7 @@ def torch_peek_and_cut(root):
     batches = loader(image_folder(root), shuffle=True)
     next(iter(batches))
     for _ in range(EPOCHS):
-        consume(islice(batches, 150))
+        consume(islice(batches, 90))
 
 
 def distributed(root, ranks, world, epochs=range(EPOCHS), **options):

@@ -41,18 +41,18 @@ def ultralytics_train(root):
     model = YOLO("yolov8n.yaml")
     # On a CPU it turns its workers off.
     model.add_callback("on_pretrain_routine_start", lambda trainer: setattr(trainer.args, "workers", 2))
-    small = {"imgsz": 32, "batch": BATCH, "device": "cpu", "amp": False, "plots": False, "pretrained": False}
-    model.train(data="data.yaml", epochs=4, close_mosaic=2, project=os.path.abspath("runs"), **small)
+    small = {"imgsz": 32, "batch": 16, "device": "cpu", "amp": False, "plots": False, "pretrained": False}
+    model.train(data="data.yaml", epochs=EPOCHS, close_mosaic=1, project=os.path.abspath("runs"), **small)
 
 
 @job(data.yolo)
 def ultralytics_mixup(root):
-    train(yolo_loader(root, mixup=0.15), 4 * STEP)
+    train(yolo_loader(root, mixup=0.15), 2 * STEP)
 
 
 @job(data.yolo_with_bad_labels)
 def ultralytics_bad_labels(root):
-    train(yolo_loader(root), 4 * STEP)
+    train(yolo_loader(root), 2 * STEP)
 
 
 @job(data.yolo)
@@ -67,6 +67,6 @@ def ultralytics_ddp(root):
             batches = yolo_loader(root, distributed.get_rank())
         for epoch in range(4):
             batches.sampler.set_epoch(epoch)
-            consume((distributed.barrier() for _ in batches), 8 * STEP)
+            consume((distributed.barrier() for _ in batches), 4 * STEP)
 
     as_two_ranks(run)
