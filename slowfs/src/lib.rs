@@ -48,6 +48,8 @@ pub struct Behaviour {
     pub hide_snapshots: bool,
     /// Names match whatever their ASCII case.
     pub ignore_case: bool,
+    /// Times have no fraction of a second, as on an old server.
+    pub whole_seconds: bool,
     /// Has an effect only when served by root.
     pub root_squash: bool,
 }

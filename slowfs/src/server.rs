@@ -78,8 +78,14 @@ impl Server {
     }
 
     pub fn describe(&self, inode: INodeNo, metadata: &Metadata) -> Entry {
-        let ttl = self.behaviour.attribute_cache;
-        Entry { ttl, attributes: attributes(inode, metadata), generation: generation(metadata) }
+        let mut attributes = attributes(inode, metadata);
+        if self.behaviour.whole_seconds {
+            for time in [&mut attributes.mtime, &mut attributes.ctime] {
+                let seconds = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+                *time = UNIX_EPOCH + Duration::from_secs(seconds);
+            }
+        }
+        Entry { ttl: self.behaviour.attribute_cache, attributes, generation: generation(metadata) }
     }
 
     pub fn change(&self, inode: INodeNo, changes: Changes) -> io::Result<Entry> {

@@ -11,6 +11,7 @@ mod names;
 mod prefetch;
 mod remount;
 mod restarts;
+mod semantics;
 mod slowfs;
 mod source_faults;
 mod writes;
