@@ -107,6 +107,7 @@ impl Replay<'_> {
         };
         (worker.batch, worker.position) = (Some(batch), self.job.batches[batch].opens.start);
         self.tell_until(self.job.batches[batch].told as usize);
+        self.preload(id % self.job.nodes, self.job.batches[batch].opens.clone());
         self.open_next(id);
         true
     }

@@ -1,5 +1,7 @@
 //! A sidecar in motion: it serves opens, and carries out its cache's plan as the daemon does.
 
+use std::hint::black_box;
+use std::ops::Range;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -19,6 +21,8 @@ use crate::{Micros, Policy, micros};
 const ENTRIES_IN_A_TRIP: usize = 200;
 /// A timer that is already due is put off this long, so that time always moves on.
 const SOONEST_WAKE: Micros = 100;
+/// In opens: past the usual lookahead, so that a prefetch finds its file's rows too.
+const PRELOAD_AHEAD: usize = 2048;
 
 #[derive(Clone, Copy, Default)]
 struct FileState {
@@ -57,6 +61,17 @@ impl<'a> Node<'a> {
 impl Replay<'_> {
     fn file(&mut self, node: u32, file: FileId) -> &mut FileState {
         &mut self.nodes[node as usize].files[file.index()]
+    }
+
+    /// Brings the tables' rows for some later opens into the processor's cache. A shuffle makes each a miss,
+    /// and misses in one loop overlap.
+    pub(super) fn preload(&self, node: u32, positions: Range<u32>) {
+        let later =
+            self.job.opens.iter().skip(positions.start as usize + PRELOAD_AHEAD).take(positions.len());
+        let files = &self.nodes[node as usize].files;
+        black_box(later.fold(0, |all, open| {
+            all ^ self.job.size(open.file) ^ u64::from(files[open.file.index()].checked)
+        }));
     }
 
     fn record(&mut self, node: u32, record: impl FnOnce() -> Record) {
