@@ -55,6 +55,7 @@ pub struct SavedHandle {
     pub mode_uid_gid: [u32; 3],
     pub backing: Option<u32>,
     pub is_live: bool,
+    pub is_settled: bool,
     /// Whether its `flock` lock is exclusive, if it has one.
     pub lock: Option<bool>,
 }
@@ -212,6 +213,7 @@ impl Handles {
             mode_uid_gid: [inode.attr.mode, inode.attr.uid, inode.attr.gid],
             backing: inode.backing.map(|BackingId(id)| id),
             is_live: inode.reading.is_none(),
+            is_settled: inode.reading.as_ref().is_some_and(|reading| reading.object.is_settled),
             lock: lock.map(|&(_, lock)| lock == Lock::Exclusive),
         }))
     }

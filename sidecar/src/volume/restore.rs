@@ -97,15 +97,21 @@ impl Volume {
 
     pub(super) fn restore_handles(&self, open: Vec<SavedHandle>) {
         let mut state = self.state();
-        for SavedHandle { id, ino, flags, credentials, version, mode_uid_gid, backing, is_live, lock } in open
-        {
-            let Ok(user) = self.source.users.intern(credentials) else { continue };
+        for saved in open {
+            let SavedHandle { id, ino, flags, version, mode_uid_gid, backing, is_live, lock, .. } = saved;
+            let Ok(user) = self.source.users.intern(saved.credentials) else { continue };
             let handle = Handle::new(id, ino, user, OFlags::from_bits_retain(flags));
             let file = handle.file();
             let reading = (!is_live).then(|| {
                 let copy = state.copies.get(&file).filter(|copy| copy.version == version).cloned();
                 let passing = || {
-                    Object::new(self.store.new_key(), version, false, handle.user.fingerprint, Body::Passing)
+                    Object::new(
+                        self.store.new_key(),
+                        version,
+                        saved.is_settled,
+                        handle.user.fingerprint,
+                        Body::Passing,
+                    )
                 };
                 self.transfers.reading(file, copy.unwrap_or_else(|| Arc::new(passing())), None)
             });

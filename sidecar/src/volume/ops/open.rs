@@ -48,6 +48,13 @@ struct Readable {
     source: Option<Arc<SourceFile>>,
 }
 
+/// Whether a reader of `new` may join an inode whose handles read `old`.
+fn can_share(old: &Object, backing: Option<BackingId>, new: &Object, is_new_checked: bool) -> bool {
+    // A copy that an earlier server passed through, and that this one does not know, has been unlinked.
+    let is_sound = backing.is_none() || old.disk_copy().is_none() || (old.key == new.key && is_new_checked);
+    is_sound && (old.key == new.key || (old.version == new.version && old.is_settled))
+}
+
 impl State {
     /// The version that the inode is passed through to, if it is as good as `object`.
     fn passed_through(&self, ino: Ino, version: Version) -> Option<Arc<Object>> {
@@ -234,20 +241,18 @@ impl Volume {
         state.defer(Deferred::Drop(reading.clone()));
         let is_named = state.names.resolve(ino).is_ok();
         match state.handles.inode_mut(ino) {
-            Some(inode) => {
-                let is_same = |old: &Arc<Object>| {
-                    Arc::ptr_eq(old, &object)
-                        || (old.version == object.version && old.is_settled && inode.backing.is_none())
-                };
-                let is_sound = inode.backing.is_none() || sound_copy.is_some();
-                match &inode.reading {
-                    Some(old) if !(joins || (is_same(&old.object) && is_sound)) => {
-                        is_named.then(|| state.renew(file));
-                        return Err(Errno::STALE.into());
-                    }
-                    _ => {}
+            Some(inode) => match inode.reading.as_ref().map(|old| old.object.clone()) {
+                Some(old) if !joins && !can_share(&old, inode.backing, &object, sound_copy.is_some()) => {
+                    is_named.then(|| state.renew(file));
+                    return Err(Errno::STALE.into());
                 }
-            }
+                // The others' copy has been evicted, or never was kept.
+                Some(old) if old.key != object.key && old.version == object.version && object.is_kept() => {
+                    let replaced = inode.backing.is_none().then(|| inode.reading.replace(reading)).flatten();
+                    replaced.into_iter().for_each(|replaced| state.defer(Deferred::Drop(replaced)));
+                }
+                _ => {}
+            },
             None => {
                 let latest = state.names.attr(file).unwrap_or_default();
                 let is_contested =
