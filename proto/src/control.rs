@@ -1,5 +1,8 @@
 //! The gRPC API of a running mount, generated from `api/foreread/v1/control.proto`.
 
+// `Indices::len` is generated for a field, the dataset's length, and says nothing of emptiness.
+#![allow(clippy::len_without_is_empty)]
+
 tonic::include_proto!("foreread.v1");
 
 /// The encoded `FileDescriptorSet`, for reflection.

@@ -10,8 +10,12 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
 
-use foreread_tests::{Behaviour, KIB, Mount, PATIENCE, Site, eventually, foreread, is_mounted, run, succeed};
+use foreread_tests::{
+    Behaviour, KIB, Mount, PATIENCE, Site, binary, eventually, foreread, is_mounted, run, succeed,
+};
 use rustix::process::{Pid, Signal, kill_process};
+
+const NOBODY: u32 = 65534;
 
 fn site_with_file() -> Site {
     let site = Site::remote();
@@ -131,6 +135,27 @@ fn a_cache_emptied_by_hand_can_still_be_steered_and_mounted_again() {
     mount.command("warm", "file");
     mount.unmount();
     assert_eq!(site.mount(&[]).read("file"), b"data");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_mounts_steers_and_unmounts_through_fusermount() {
+    let site = Site::local();
+    site.put("file", b"data");
+    let home = site.scratch("home");
+    fs::create_dir(&home).unwrap();
+    std::os::unix::fs::chown(&home, Some(NOBODY), Some(NOBODY)).unwrap();
+    fs::copy(binary(), home.join("foreread")).unwrap();
+    // Some machines keep /dev/fuse for root, so the test has a node of its own, in its own namespace.
+    let script = format!(
+        "mkdir dev && mount -t tmpfs none dev && mknod -m 666 dev/fuse c 10 229 && mount --bind dev/fuse /dev/fuse &&
+         exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups sh -c '
+           ./foreread mount ../backing mount --cache-dir cache --daemon || exit
+           cat mount/file && ./foreread warm --check mount
+           ./foreread unmount mount && ls mount'"
+    );
+    let output = succeed(Command::new("unshare").args(["--mount", "sh", "-c", &script]).current_dir(&home));
+    assert_eq!(output, "datacached: 1 of 1 file (100%), 4 B\n");
 }
 
 #[test]

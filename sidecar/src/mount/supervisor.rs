@@ -56,11 +56,6 @@ pub fn supervise(
 
 fn mount(config: &Config) -> anyhow::Result<Connection> {
     let kernel_checks_modes = config.allow_other && !rustix::process::geteuid().is_root();
-    if kernel_checks_modes {
-        tracing::warn!(
-            "without root, other users are held to modes but not to ACLs, and write as you; mount as root to change that"
-        );
-    }
     let is_stacked = rustix::fs::statfs(&config.cache_dir).is_ok_and(|disk| disk.f_type as u32 == OVERLAYFS);
     let options = MountOptions {
         subtype: "foreread",
@@ -70,14 +65,20 @@ fn mount(config: &Config) -> anyhow::Result<Connection> {
         kernel_checks_modes,
         backing_depth: u32::from(config.passthrough) * (1 + u32::from(is_stacked)),
     };
-    foreread_fuse_shim::mount(&config.mountpoint, &options).map_err(|error| {
+    let connection = foreread_fuse_shim::mount(&config.mountpoint, &options).map_err(|error| {
         let remedy = match error.to_string().contains("allow_other") {
             true => "add user_allow_other to /etc/fuse.conf, or run as root",
             false => "install fuse3 or run as root, and give a container `--cap-add SYS_ADMIN`",
         };
         let cause = foreread_proto::text::printable(error.to_string().trim().as_bytes());
         anyhow!("cannot mount at {}: {cause}; {remedy}", shown(&config.mountpoint))
-    })
+    })?;
+    if kernel_checks_modes {
+        tracing::warn!(
+            "without root, other users are held to modes but not to ACLs, and write as you; mount as root to change that"
+        );
+    }
+    Ok(connection)
 }
 
 /// After a lazy unmount, the place may be another mount's.

@@ -69,10 +69,12 @@ fn examine(source: &Path) -> anyhow::Result<Finding> {
     for readers in READERS {
         let Some((batch, later)) = rest.split_at_checked(readers * FILES_FOR_EACH_READER) else { break };
         let rate = read_together(batch, readers);
-        if rate.files > best.files * USEFUL_GAIN {
-            best = rate;
-        }
         (rest, tried) = (later, readers);
+        // On a full link, each further trial would only take four times as long.
+        if rate.files <= best.files * USEFUL_GAIN {
+            break;
+        }
+        best = rate;
     }
     if best.readers == 1 {
         let remedy = "for NFS, mount it with nconnect=8; else give the cache room for the whole dataset";
