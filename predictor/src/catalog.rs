@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
+use crate::fetches::Fetches;
 use crate::index::{Manifest, PassedOver};
 use crate::tree::Tree;
 use crate::{Action, FileId, Time, UserId};
@@ -63,8 +64,9 @@ impl Catalog {
         }
     }
 
-    pub fn next_action(&mut self) -> Option<Action> {
-        self.to_read.pop_back()
+    pub fn next_action(&mut self, fetches: &Fetches) -> Option<Action> {
+        let oldest = self.to_read.iter().rposition(|&action| !fetches.is_in_flight(action))?;
+        self.to_read.remove(oldest)
     }
 
     pub fn is_reading(&self, user: UserId) -> bool {

@@ -107,7 +107,7 @@ impl Engine {
         if !world.fetches.has_room(world.now) {
             return None;
         }
-        let manifest = world.catalog.next_action().map(|action| (action, None));
+        let manifest = world.catalog.next_action(&world.fetches).map(|action| (action, None));
         let (action, stream) =
             manifest.or_else(|| streams.next_action(world).map(|(action, id)| (action, Some(id))))?;
         world.fetches.start(action, stream);

@@ -36,7 +36,7 @@ pub struct StreamReport {
     pub sentence: String,
     /// When the present order was first trusted. `None` while the order is unknown.
     pub locked_at: Option<Time>,
-    /// How many opens the stream had made by then.
+    /// How many opens the stream had made by then, a scan that came before aside.
     pub locked_after_opens: Option<u64>,
     pub files: u64,
     pub epoch: EpochReport,

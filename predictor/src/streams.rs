@@ -10,8 +10,9 @@ use crate::world::World;
 use crate::{Action, FileId, Task, Time, UserId};
 
 const MAX_STREAMS: usize = 64;
-/// A stream shares the RAM window equally with the others for this long after an open.
+/// A stream is busy for this long after an open, and then has this many times an idle one's share of RAM.
 const BUSY_FOR: Duration = Duration::from_secs(2);
+const BUSY_WEIGHT: u64 = 4;
 /// A stream with no open or close for this long stops planning.
 const PARK_AFTER: Duration = Duration::from_secs(30);
 /// Validation and checkpoints take minutes, so a parked stream keeps its share of the disk for this long...
@@ -139,11 +140,12 @@ impl Streams {
             }
         }
         // Training and validation take turns, and the one that waits needs only its first few files.
-        let is_busy = |stream: &Stream| stream.follows_order() && idle(stream) < BUSY_FOR;
-        let busy = self.all.iter().filter(|stream| is_busy(stream)).count() as u64;
+        let weight = |stream: &Stream| if idle(stream) < BUSY_FOR { BUSY_WEIGHT } else { 1 };
+        let planning = self.all.iter().filter(|stream| stream.follows_order() && !stream.parked);
+        let total: u64 = planning.map(weight).sum();
         for stream in self.all.iter_mut().filter(|stream| stream.needs_review(now)) {
-            let parts = if idle(stream) < BUSY_FOR || busy == 0 { busy.max(1) } else { busy * 4 };
-            stream.review(world, world.settings.memory_bytes / parts);
+            let total = total + if stream.follows_order() { 0 } else { weight(stream) };
+            stream.review(world, world.settings.memory_bytes / total * weight(stream));
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 
 use crate::index::names::split_extension;
 use crate::index::{Companion, CompanionRule};
@@ -27,12 +27,19 @@ struct Habit {
     is_trusted: bool,
 }
 
+/// A file may be due at the end of one epoch and again at the start of the next.
+struct Claim {
+    opens_due: u32,
+    latest: u64,
+}
+
 #[derive(Default)]
 pub struct Companions {
     habits: Vec<Habit>,
-    claimed: HashSet<FileId>,
+    claimed: HashMap<FileId, Claim>,
+    claims_made: u64,
     /// The oldest first. It still holds those that were opened since.
-    claim_order: VecDeque<FileId>,
+    claim_order: VecDeque<(FileId, u64)>,
     to_fetch: VecDeque<FileId>,
     to_list: VecDeque<FileId>,
     listed: HashSet<FileId>,
@@ -74,7 +81,20 @@ impl Companions {
     }
 
     pub fn opened(&mut self, file: FileId, store: &mut Store) {
-        if self.claimed.remove(&file) {
+        if let Some(claim) = self.claimed.get_mut(&file) {
+            claim.opens_due -= 1;
+            if claim.opens_due == 0 {
+                self.claimed.remove(&file);
+                store.release(file);
+            }
+        }
+    }
+
+    fn release_oldest(&mut self, store: &mut Store) {
+        if let Some((file, number)) = self.claim_order.pop_front()
+            && self.claimed.get(&file).is_some_and(|claim| claim.latest == number)
+        {
+            self.claimed.remove(&file);
             store.release(file);
         }
     }
@@ -84,9 +104,14 @@ impl Companions {
         let limit = samples_ahead as usize * self.count() as usize;
         for habit in self.habits.iter().filter(|habit| habit.is_trusted) {
             match habit.rule.apply(&world.tree, sample) {
-                Companion::File(file) if self.claimed.insert(file) => {
-                    world.store.claim(file, owner);
-                    self.claim_order.push_back(file);
+                Companion::File(file) => {
+                    self.claims_made += 1;
+                    let claim = self.claimed.entry(file).or_insert_with(|| {
+                        world.store.claim(file, owner);
+                        Claim { opens_due: 0, latest: 0 }
+                    });
+                    *claim = Claim { opens_due: claim.opens_due.saturating_add(1), latest: self.claims_made };
+                    self.claim_order.push_back((file, self.claims_made));
                     self.to_fetch.push_back(file);
                 }
                 Companion::Unlisted(dir) if self.listed.len() < MAX_LISTED_DIRS => {
@@ -97,10 +122,8 @@ impl Companions {
                 _ => {}
             }
         }
-        while self.claim_order.len() > limit
-            && let Some(oldest) = self.claim_order.pop_front()
-        {
-            self.opened(oldest, &mut world.store);
+        while self.claim_order.len() > limit {
+            self.release_oldest(&mut world.store);
         }
     }
 
@@ -118,7 +141,7 @@ impl Companions {
             std::iter::from_fn(|| self.to_list.pop_front()).map(|dir| Action::List { dir, user });
         listings.find(|&action| !world.fetches.is_in_flight(action)).or_else(|| {
             std::iter::from_fn(|| self.to_fetch.pop_front()).find_map(|file| match file {
-                _ if !self.claimed.contains(&file) => None,
+                _ if !self.claimed.contains_key(&file) => None,
                 _ if world.needs_fetch(file) => Some(Action::Fetch { file, user }),
                 _ => world.needs_check(file, 0.5).then_some(Action::Revalidate { file, user }),
             })
@@ -126,8 +149,8 @@ impl Companions {
     }
 
     pub fn release_all(&mut self, store: &mut Store) {
-        for file in std::mem::take(&mut self.claim_order) {
-            self.opened(file, store);
+        while !self.claim_order.is_empty() {
+            self.release_oldest(store);
         }
         self.to_fetch.clear();
     }

@@ -54,6 +54,14 @@ pub enum Affinity {
     Expected,
 }
 
+/// When the present kind of order was first trusted, and how many opens that took.
+#[derive(Clone, Copy)]
+struct Lock {
+    at: Time,
+    opens: u64,
+    is_scan: bool,
+}
+
 pub struct Stream {
     pub id: u64,
     pub owner: Owner,
@@ -74,8 +82,7 @@ pub struct Stream {
     room: Room,
     /// When the plan was last sized. `None` once something has changed.
     reviewed: Option<(Time, Tick)>,
-    /// When an order was first trusted, and after how many opens.
-    locked: Option<(Time, Tick)>,
+    locked: Option<Lock>,
 }
 
 impl Stream {

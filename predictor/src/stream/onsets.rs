@@ -79,6 +79,11 @@ impl Onsets {
         self.logs.iter().map(|(&thread, log)| (thread, log)).filter(move |(_, log)| is_in(log))
     }
 
+    /// Whether some thread has made more unexplained opens in a row than strays account for.
+    pub fn has_run(&self) -> bool {
+        self.logs.values().any(|log| log.entries.len() >= 2 * WORKER_OPENS)
+    }
+
     /// The crew's first tick, and how many opens it has logged. `None` if there is nothing to explain.
     pub fn extent(&self, now: Tick) -> Option<(Tick, usize)> {
         self.crew().find(|(_, log)| log.last + GONE_AFTER >= now)?;

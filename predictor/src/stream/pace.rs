@@ -26,6 +26,8 @@ pub struct Pace {
     pub rate: f64,
     /// In seconds.
     latency: Option<f64>,
+    /// Its lowest value, which the plan's own queue has not inflated.
+    best_latency: Option<f64>,
     /// Of the files that were opened, for a stream that has fetched none.
     last_size: Option<u64>,
     /// What is added to the lookahead's multiple of 1.
@@ -40,6 +42,10 @@ pub struct Pace {
 #[derive(Clone, Copy, Default)]
 pub struct Room {
     pub lookahead: u32,
+    /// The longest lookahead that there is room for.
+    pub most: u32,
+    /// For all claims, those between the slowest reader and the fastest included.
+    pub claims: u32,
     /// The lookahead would be longer in a larger cache.
     pub is_cramped: bool,
     pub on_disk: u32,
@@ -54,6 +60,7 @@ impl Pace {
     pub fn fetched(&mut self, took: Duration) {
         let took = took.as_secs_f64();
         self.latency = Some(self.latency.map_or(took, |mean| mean + (took - mean) / 16.0));
+        self.best_latency = Some(self.best_latency.map_or(took, |best| best.min(self.latency())));
     }
 
     pub fn sized(&mut self, bytes: Option<u64>) {
@@ -97,7 +104,9 @@ impl Pace {
         let narrow = |count: u64| count.min(1 << 24) as u32;
         Room {
             lookahead: narrow(needed.max((in_window / 2).min(BURST_FILES)).min(most)),
-            is_cramped: most < needed / 4 + 1,
+            most: narrow(most),
+            claims: narrow(in_window + on_disk - on_disk / 4),
+            is_cramped: (most as f64) < 2.0 * self.rate * self.best_latency.unwrap_or(0.0) || most == 0,
             on_disk: on_disk.min(u32::MAX.into()) as u32,
             max_in_flight: narrow((MAX_BYTES_IN_FLIGHT / size).max(2)),
         }

@@ -14,6 +14,12 @@ const MAX_PASSES: usize = 32;
 const MAX_DORMANT: usize = 3;
 /// A pass that has explained none of this many opens has lost its readers.
 const SILENT_AFTER: Tick = 1024;
+/// So has one that was awaited for this many, with no epoch running before it.
+const AWAITED_FOR: Tick = 8192;
+/// And one that another seems to have replaced.
+const REPLACED_AFTER: Tick = 64;
+/// A pass that stops sooner has only just begun.
+const CUT_AT_LEAST: u64 = 32;
 /// Strays among explained opens say nothing against an epoch that is yet to begin.
 const STRAY_RUN: Tick = 8;
 
@@ -25,10 +31,20 @@ pub struct Followed {
     /// The pass whose next epoch this is.
     pub after: Option<u64>,
     pub has_successor: bool,
+    is_replaced: bool,
     pub explained: u64,
     /// The ticks at which it went live, and of the last open that it explained.
     pub since: Tick,
     pub last_tick: Tick,
+}
+
+impl Followed {
+    pub fn explains(&mut self, opens: u64, tick: Tick) {
+        if self.explained == 0 {
+            self.since = tick;
+        }
+        (self.explained, self.last_tick, self.is_replaced) = (self.explained + opens, tick, false);
+    }
 }
 
 #[derive(Default)]
@@ -54,6 +70,15 @@ impl Passes {
 
     pub fn live(&self) -> impl Iterator<Item = &Followed> {
         self.all.iter().filter(|followed| followed.pass.state == State::Live)
+    }
+
+    /// Whether the latest opens are explained, but for strays.
+    pub fn is_on_track(&self, tick: Tick) -> bool {
+        self.last_explained > 0 && tick < self.last_explained + STRAY_RUN
+    }
+
+    pub fn claims(&self) -> u32 {
+        self.all.iter().map(|followed| followed.pass.claims).sum()
     }
 
     pub fn is_planning(&self) -> bool {
@@ -83,6 +108,7 @@ impl Passes {
             list,
             after: None,
             has_successor: false,
+            is_replaced: false,
             explained: 0,
             since: tick,
             last_tick: tick,
@@ -110,29 +136,51 @@ impl Passes {
             verdict.owned = sighting.explained || (was_live && sighting.is_plausible());
             verdict.foreseen = sighting.foreseen;
             if sighting.explained {
-                (followed.last_tick, self.last_explained) = (tick, tick);
-                followed.explained += 1;
-                if followed.explained == 1 {
-                    followed.since = tick;
-                }
+                followed.explains(1, tick);
+                self.last_explained = tick;
                 verdict.woke = (!was_live).then_some(followed.id);
                 return verdict;
             }
         }
-        let is_adrift = tick >= self.last_explained + STRAY_RUN;
+        let is_adrift = !self.is_on_track(tick);
         for followed in self.all.iter_mut().filter(|f| f.pass.state == State::Live || is_adrift) {
             followed.pass.doubt(store);
         }
         verdict
     }
 
+    /// A pass began an epoch at `start`. What it seems to replace, an epoch that was cut short or a wrong guess at
+    /// the next, may yet be another job's: so that is only given less time to show that it has readers.
+    pub fn take_over(&mut self, id: u64, start: Tick) {
+        let after = self.get(id).and_then(|followed| followed.after);
+        let is_before = |f: &&Followed| match after {
+            Some(after) => f.id == after,
+            None => f.id != id && f.explained > CUT_AT_LEAST && f.last_tick <= start,
+        };
+        let Some(before) = self.all.iter().filter(is_before).max_by_key(|f| f.last_tick) else { return };
+        let (before, cut) = (before.id, (!before.pass.is_at_end()).then(|| before.pass.frontier()));
+        for followed in &mut self.all {
+            if followed.id == id {
+                followed.pass.cut = cut;
+            } else if followed.after == Some(before) || (followed.id == before && cut.is_some()) {
+                followed.is_replaced = true;
+            }
+        }
+    }
+
     /// Suspends the passes that have lost their readers, and drops those that cannot come back.
     pub fn tidy(&mut self, tick: Tick, store: &mut Store) {
-        let is_silent = |followed: &Followed| {
-            let patience = SILENT_AFTER.min(followed.pass.sequence.len().into());
-            followed.pass.state == State::Live && followed.last_tick + patience < tick
-        };
-        self.all.iter_mut().filter(|f| is_silent(f)).for_each(|followed| followed.pass.suspend(store));
+        for i in 0..self.all.len() {
+            let patience = match self.all[i].pass.state {
+                _ if self.all[i].is_replaced => REPLACED_AFTER,
+                State::Live => SILENT_AFTER.min(self.all[i].pass.sequence.len().into()),
+                State::Awaited if self.running_before(i).is_none() => AWAITED_FOR,
+                _ => continue,
+            };
+            if self.all[i].last_tick + patience < tick {
+                self.all[i].pass.suspend(store);
+            }
+        }
         let is_dormant = |followed: &Followed| followed.pass.state == State::Dormant;
         self.remove(store, |followed| is_dormant(followed) && followed.pass.is_at_end());
         while self.all.iter().filter(|f| is_dormant(f)).count() > MAX_DORMANT {
@@ -149,7 +197,9 @@ impl Passes {
         store: &mut Store,
     ) {
         let is_due = |f: &&mut Followed| {
-            f.pass.state == State::Live && !f.has_successor && f.pass.remaining() <= horizon
+            f.pass.state == State::Live
+                && !f.has_successor
+                && f.pass.remaining() <= horizon.max(f.pass.burst())
         };
         while let Some(followed) = self.all.iter_mut().find(is_due) {
             followed.has_successor = true;
@@ -173,16 +223,19 @@ impl Passes {
         }
     }
 
-    /// How far into its sequence the `i`th pass may plan, where a job may plan `reach` files ahead.
-    pub fn reach_of(&self, i: usize, reach: u32) -> u32 {
-        let followed = &self.all[i];
-        match followed.pass.state {
+    fn running_before(&self, i: usize) -> Option<&Pass> {
+        Some(&self.get(self.all[i].after?)?.pass).filter(|pass| pass.state == State::Live)
+    }
+
+    /// How far past its readers the `i`th pass may plan: `usual` files, and up to `most` as an epoch begins.
+    pub fn reach_of(&self, i: usize, usual: u32, most: u32) -> u32 {
+        let pass = &self.all[i].pass;
+        match pass.state {
             State::Dormant => 0,
-            State::Live => reach,
+            State::Live => usual,
             State::Awaited => {
-                let before =
-                    followed.after.and_then(|id| self.get(id)).filter(|f| f.pass.state == State::Live);
-                reach.saturating_sub(before.map_or(0, |before| before.pass.remaining()))
+                let left_before = self.running_before(i).map_or(0, Pass::remaining);
+                pass.burst().min(most).max(usual).saturating_sub(left_before)
             }
         }
     }

@@ -54,6 +54,10 @@ impl Stream {
         self.reviewed = Some((world.now, tick));
         self.passes.tidy(tick, &mut world.store);
         self.room = self.pace.room(world, self.owner, window, self.files_in_a_sample());
+        if self.passes.claims() > self.room.claims + self.room.claims / 8 {
+            // Its share has shrunk. What it needs soonest is claimed again at once.
+            self.passes.all.iter_mut().for_each(|followed| followed.pass.release_all(&mut world.store));
+        }
         let horizon = self.room.lookahead.saturating_mul(2).saturating_add(super::REVIEW_OPENS as u32);
         self.passes.add_successors(horizon, |replay| self.memory.next_replay(replay), &mut world.store);
         let batch_size = self.passes.lead().and_then(|lead| lead.pass.batch_size());
@@ -155,8 +159,7 @@ impl Stream {
     }
 
     pub(super) fn claims(&self) -> u32 {
-        let planned: u32 = self.passes.all.iter().map(|followed| followed.pass.claims).sum();
-        planned + self.warm.as_ref().map_or(0, |warm| warm.claims)
+        self.passes.claims() + self.warm.as_ref().map_or(0, |warm| warm.claims)
     }
 
     fn claim_companions(&mut self, world: &mut World, sample: FileId) {
@@ -177,7 +180,10 @@ impl Stream {
 
     /// Passes take turns: the one with the fewest claims goes first.
     fn claim_next(&mut self, world: &mut World) -> Option<FileId> {
-        let reach = self.reach_of_a_job(self.room.lookahead);
+        if self.passes.claims() >= self.room.claims {
+            return None;
+        }
+        let (reach, most) = (self.reach_of_a_job(self.room.lookahead), self.reach_of_a_job(self.room.most));
         let mut asked = 0u64;
         loop {
             let waiting = self.passes.all.iter().enumerate().filter(|(i, _)| asked & 1 << i == 0);
@@ -187,7 +193,7 @@ impl Stream {
                 matches!(followed.pass.source, Source::Scan | Source::Replay) && followed.after.is_none();
             let earned =
                 if is_unproven { (RAMP * followed.explained).min(reach.into()) as u32 } else { reach };
-            let reach = self.passes.reach_of(i, earned);
+            let reach = self.passes.reach_of(i, earned, most);
             if reach > 0
                 && let Some(file) = self.passes.all[i].pass.claim_next(reach, self.owner, &mut world.store)
             {
@@ -206,7 +212,7 @@ impl Stream {
         let horizon = ((self.pace.rate * ttl / 4.0) as u32).max(16).min(self.room.lookahead);
         let horizon = self.reach_of_a_job(horizon);
         for i in 0..self.passes.all.len() {
-            let reach = self.passes.reach_of(i, horizon);
+            let reach = self.passes.reach_of(i, horizon, horizon);
             let mut due =
                 std::iter::from_fn(|| (reach > 0).then(|| self.passes.all[i].pass.next_due(reach))?);
             if let Some(file) = due.find(|&file| world.needs_check(file, 0.5)) {
@@ -253,7 +259,8 @@ impl Stream {
 
     /// Of the streams with a task, the one with the lowest price goes first.
     pub fn next_task_price(&mut self, world: &World) -> Option<Duration> {
-        if self.parked {
+        if self.parked || (self.passes.is_on_track(self.samples()) && !self.onsets.has_run()) {
+            self.hunt.cancel();
             return None;
         }
         let hinted = world.catalog.seeds.iter().filter(|(user, _)| *user == self.user);

@@ -2,17 +2,17 @@
 
 use std::sync::{Arc, Weak};
 
-use super::Stream;
 use super::dataset::{HINTED, List};
 use super::journal::{Epoch, Tick};
 use super::onsets::Onsets;
 use super::passes::{Followed, Verdict};
+use super::{Lock, Stream};
 use crate::FileId;
 use crate::archive::EPOCHS_KEPT;
 use crate::catalog::{IndicesHint, keep_latest};
 use crate::index::FileList;
 use crate::order::SliceResult;
-use crate::track::{Pass, Sequence, Source, State};
+use crate::track::{Pass, Sequence, Source, State, Trial};
 use crate::world::World;
 
 /// Known sequences are tried on this many of the latest unexplained opens.
@@ -96,7 +96,7 @@ impl Stream {
         self.trial_opens().into_iter().map(|(file, ..)| file).collect()
     }
 
-    fn trial_opens(&self) -> Vec<(FileId, u32, Tick)> {
+    fn trial_opens(&self) -> Vec<Trial> {
         let latest = self.journal.since(self.journal.epoch.start).rev().filter(|seen| !seen.owned);
         let mut opens: Vec<_> =
             latest.take(TRIAL_OPENS).map(|s| (s.open.file, s.open.thread, s.tick)).collect();
@@ -139,10 +139,7 @@ impl Stream {
             });
         if let Some((_, pass, list, linked)) = trials.min_by_key(|(rank, .., linked)| (!linked.len(), *rank))
         {
-            let is_stand_in =
-                |f: &Followed| f.explained == 0 && Arc::ptr_eq(&f.pass.sequence, &pass.sequence);
-            self.passes.remove(&mut world.store, |f| is_stand_in(f) && f.pass.state != State::Live);
-            self.follow(world, pass, list, &linked);
+            self.follow(world, pass, list, &opens, linked);
         }
     }
 
@@ -155,25 +152,45 @@ impl Stream {
         let mut opens = self.trial_opens();
         opens.retain(|&(.., tick)| tick >= since);
         let linked = pass.catch_up(&opens, true, &mut world.store);
-        if linked.is_empty() {
-            self.onsets = Onsets::default();
-        }
-        self.follow(world, pass, Some(list), &linked);
+        self.follow(world, pass, Some(list), &opens, linked);
     }
 
-    /// Takes a pass that has caught up with the opens at the ticks `linked`.
-    fn follow(&mut self, world: &mut World, pass: Pass, list: Option<List>, linked: &[Tick]) {
-        let first = linked.first().copied().unwrap_or(self.samples());
-        let theirs = self.journal.since(first).filter(|seen| linked.binary_search(&seen.tick).is_ok());
-        let mut threads: Vec<u32> = theirs.map(|seen| seen.open.thread).collect();
-        threads.dedup();
-        let start = self.onsets.extent(self.samples()).map_or(first, |(start, _)| start.min(first));
-        threads.into_iter().for_each(|thread| self.onsets.forget(thread));
-        linked.iter().for_each(|&tick| self.journal.own(tick));
-        let followed = self.passes.add(pass, list, self.journal.tick(), &mut world.store);
-        followed.explained = linked.len() as u64;
+    /// Takes a pass that has caught up with `opens`, of which it explains those at the ticks `linked`.
+    fn follow(
+        &mut self,
+        world: &mut World,
+        pass: Pass,
+        list: Option<List>,
+        opens: &[Trial],
+        mut linked: Vec<Tick>,
+    ) {
+        let tick = self.samples();
+        let latest = opens.iter().rfind(|(.., tick)| linked.last().is_none_or(|last| last == tick));
+        let is_twin =
+            |other: &Pass| other.is_like(&pass) && latest.is_some_and(|&(file, ..)| other.can_reach(file));
+        let mut was_live = false;
+        let followed = match self.passes.all.iter().position(|followed| is_twin(&followed.pass)) {
+            Some(i) => {
+                let twin = &mut self.passes.all[i];
+                was_live = twin.pass.state == State::Live;
+                linked = twin.pass.catch_up(opens, true, &mut world.store);
+                twin
+            }
+            None => self.passes.add(pass, list, tick, &mut world.store),
+        };
+        followed.explains(linked.len() as u64, tick.saturating_sub(1));
         let id = followed.id;
-        self.went_live(world, id, start);
+
+        let first = linked.first().copied().unwrap_or(tick);
+        let start = self.onsets.extent(tick).map_or(first, |(start, _)| start.min(first));
+        let theirs =
+            opens.iter().filter(|(.., tick)| linked.is_empty() || linked.binary_search(tick).is_ok());
+        theirs.for_each(|&(_, thread, _)| self.onsets.forget(thread));
+        linked.iter().for_each(|&tick| self.journal.own(tick));
+        self.hunt.cancel();
+        if !was_live {
+            self.went_live(world, id, start);
+        }
     }
 
     /// The pass explains the opens from `start` on.
@@ -188,7 +205,7 @@ impl Stream {
             if is_alone || is_leads_next {
                 self.begin_epoch(world, start);
             }
-            self.take_over(world, id, after);
+            self.passes.take_over(id, start);
         }
         if let (Source::Shuffle(order), Some(list)) = (&source, &list) {
             self.dataset.confirm(list);
@@ -196,23 +213,15 @@ impl Stream {
             world.archive.put_orders(&world.tree, self.root(), &self.hunt.earlier);
         }
         self.hunt.cancel();
-        self.locked.get_or_insert((world.now, self.samples()));
-        (self.memory.strays, self.memory.next_trial, self.reviewed) = (0, 4, None);
-    }
-
-    /// Clears away what the pass replaces: the guesses that it was not, and an epoch that was cut short.
-    fn take_over(&mut self, world: &mut World, id: u64, after: Option<u64>) {
-        let is_cut = |f: &&Followed| f.id != id && f.explained > 0 && !f.pass.is_at_end();
-        let is_before =
-            |f: &&Followed| Some(f.id) == after || (after.is_none() && f.pass.state == State::Dormant);
-        let before =
-            self.passes.all.iter().filter(is_cut).rfind(is_before).map(|f| (f.id, f.pass.frontier()));
-        if let Some(followed) = self.passes.all.iter_mut().find(|followed| followed.id == id) {
-            followed.pass.cut = before.map(|(_, frontier)| frontier);
+        let is_scan = matches!(source, Source::Scan);
+        let was_scan = self.locked.take_if(|lock| lock.is_scan && !is_scan).is_some();
+        if was_scan && self.journal.epochs_ended == 1 {
+            // That was the loader checking its files, and training begins only now.
+            self.journal.epochs_ended = 0;
         }
-        let is_replaced =
-            |followed: &Followed| after.is_some() && before.is_some_and(|(id, _)| id == followed.id);
-        self.passes.remove(&mut world.store, is_replaced);
+        let opens = self.samples() - if was_scan { start } else { 0 };
+        self.locked.get_or_insert(Lock { at: world.now, opens, is_scan });
+        (self.memory.strays, self.memory.next_trial, self.reviewed) = (0, 4, None);
     }
 
     fn begin_epoch(&mut self, world: &mut World, start: Tick) {
@@ -299,8 +308,7 @@ impl Stream {
         let lists = sure.map_or_else(|| self.dataset.lists.clone(), |list| vec![list]);
         let user = self.user;
         for hint in world.catalog.indices.clone().iter().rev() {
-            for (rank, list) in lists.iter().filter(|list| hint.fits(user, list.files.len())).enumerate()
-            {
+            for (rank, list) in lists.iter().filter(|list| hint.fits(user, list.files.len())).enumerate() {
                 let pair = (Arc::downgrade(hint), Arc::downgrade(&list.files));
                 if !self
                     .memory

@@ -83,6 +83,11 @@ impl Deal {
         }
     }
 
+    /// Whether the deal has a place for the samples, strays aside.
+    pub fn holds(&self, samples: &[Sample]) -> bool {
+        samples.iter().filter(|sample| self.share_of(sample.position).is_none()).count() * 4 < samples.len()
+    }
+
     /// "ranks 2, 3 of 4". `None` where this node reads everything.
     pub fn describe(&self) -> Option<String> {
         if self.shares.iter().map(|share| share.width).sum::<u32>() == self.period {
@@ -157,6 +162,8 @@ fn by_batch(samples: &[Sample]) -> Option<Deal> {
     let (earlier, later) = samples.split_at(samples.len() * 2 / 3);
     let (earlier, later) = (with_neighbours(earlier, 1), with_neighbours(later, 1));
     let starts: Vec<u32> = runs(&earlier).filter(|run| run.width > 1).map(|run| run.offset).collect();
+    // The first few batches may have begun before the order was known.
+    let starts = &starts[starts.len() / 3..];
     let span = later.last()?.max(earlier.last()?) - earlier.first()?;
     let mut periods: Vec<u32> = starts.iter().skip(2).take(MAX_RUNS).map(|start| start - starts[1]).collect();
     periods.extend(starts.get(1).map(|second| second - starts[0]));

@@ -5,5 +5,5 @@ mod deal;
 mod pass;
 mod sequence;
 
-pub use pass::{Pass, Sighting, Source, State};
+pub use pass::{Pass, Sighting, Source, State, Trial};
 pub use sequence::Sequence;

@@ -30,6 +30,9 @@ const SETTLED_READS: u32 = 64;
 const TRUST_EARNED: u32 = 4;
 const MAX_TRUST: u32 = 48;
 
+/// An open to try a sequence on: its file, its thread and its tick.
+pub type Trial = (FileId, u32, u64);
+
 /// Where a sequence came from.
 #[derive(Clone)]
 pub enum Source {
@@ -106,6 +109,10 @@ pub struct Pass {
     trust: u32,
 }
 
+fn max_trust(len: u32) -> u32 {
+    (len / 4).clamp(4, MAX_TRUST)
+}
+
 impl Pass {
     pub fn new(sequence: Arc<Sequence>, source: Source, state: State) -> Pass {
         let len = sequence.len();
@@ -126,7 +133,7 @@ impl Pass {
             next_inference: 4,
             reads: 0,
             opens_near: 0,
-            trust: (len / 4).clamp(4, MAX_TRUST),
+            trust: max_trust(len),
         }
     }
 
@@ -140,22 +147,26 @@ impl Pass {
         next
     }
 
-    /// Tries the sequence on a stream's latest opens, as (file, thread, tick), and joins it where they end.
+    /// Tries the sequence on a stream's latest opens, and joins it where they end.
     /// The pass is live if they follow it. A search has `vouched` for its order, which then needs less.
     /// Returns the ticks of the opens that follow it.
-    pub fn catch_up(&mut self, opens: &[(FileId, u32, u64)], vouched: bool, store: &mut Store) -> Vec<u64> {
+    pub fn catch_up(&mut self, opens: &[Trial], vouched: bool, store: &mut Store) -> Vec<u64> {
         let placed = opens.iter().filter_map(|&(file, thread, _)| {
             self.sequence.position(file).map(|position| Sample { thread, position })
         });
-        self.samples = placed.collect();
-        self.infer_deal(store);
+        if self.state != State::Live || self.samples.is_empty() {
+            self.samples.extend(placed);
+        }
+        if self.samples.len() >= self.next_inference {
+            self.infer_deal(store);
+        }
         let consider = |&(file, thread, tick)| Some((tick, self.consider(file, thread, tick as u32)?));
         let sightings: Vec<(u64, Sighting)> = opens.iter().filter_map(consider).collect();
         let latest = &sightings[sightings.len() - sightings.len().div_ceil(4)..];
         if !vouched && !latest.iter().any(|(_, sighting)| sighting.chain.length >= SURE_CHAIN) {
             return Vec::new();
         }
-        self.state = State::Live;
+        (self.state, self.trust) = (State::Live, max_trust(self.sequence.len()));
         let longest = sightings.iter().map(|(_, sighting)| sighting.chain.length).max().unwrap_or(0);
         for (_, sighting) in
             sightings.iter().filter(|(_, sighting)| sighting.chain.length >= longest.clamp(1, 2))
@@ -201,7 +212,7 @@ impl Pass {
         self.opens_near = self.opens_near.saturating_add((sighting.near && self.state != State::Live).into());
         if sighting.explained {
             self.state = State::Live;
-            self.trust = (self.trust + TRUST_EARNED).min((self.sequence.len() / 4).clamp(4, MAX_TRUST));
+            self.trust = (self.trust + TRUST_EARNED).min(max_trust(self.sequence.len()));
             self.advance(sighting, store);
         } else if sighting.near {
             self.release(sighting.position, store);
@@ -233,7 +244,11 @@ impl Pass {
     fn infer_deal(&mut self, store: &mut Store) {
         // A recording holds this node's opens and no others.
         if !matches!(self.source, Source::Replay) {
-            self.set_deal(Deal::infer(&self.samples), store);
+            let deal = Deal::infer(&self.samples);
+            // Finding no pattern says nothing against one that still holds.
+            if deal != Deal::default() || self.deal.stride() > 1 || !self.deal.holds(&self.samples) {
+                self.set_deal(deal, store);
+            }
         }
         if self.samples.len() >= MAX_SAMPLES {
             self.samples.clear();
@@ -373,6 +388,25 @@ impl Pass {
         let (_, share, step) = leads.min()?;
         *cursor(&mut self.lanes[share]) += 1;
         Some(self.deal.position(share, step))
+    }
+
+    /// Whether both go through the same files in the same order.
+    pub fn is_like(&self, other: &Pass) -> bool {
+        Arc::ptr_eq(&self.sequence, &other.sequence) || self.sequence.files() == other.sequence.files()
+    }
+
+    /// Whether an open of `file` could be by one of this pass's readers.
+    pub fn can_reach(&self, file: FileId) -> bool {
+        self.sequence.positions(file).iter().any(|&position| {
+            let share = self.deal.share_of(position).unwrap_or(0);
+            let distance = self.deal.step(share, position).abs_diff(self.lanes[share].frontier);
+            !self.read[position as usize] && distance <= MAX_SPREAD
+        })
+    }
+
+    /// What the readers take at once as an epoch begins: two batches for each worker.
+    pub fn burst(&self) -> u32 {
+        (3 * self.spread).saturating_mul(self.lane_count())
     }
 
     pub fn opens_near(&self) -> u32 {
