@@ -8,6 +8,7 @@ from pathlib import Path
 from . import data
 from .common import (
     BATCH,
+    EPOCHS,
     STEP,
     as_two_ranks,
     consume,
