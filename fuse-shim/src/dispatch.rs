@@ -32,9 +32,11 @@ impl<F: FileSystem> Dispatch<F> {
     }
 
     /// Direct I/O is faster than the page cache, and holds no second copy. Before Linux 6.6 it cannot be
-    /// mapped shared.
-    fn served_mode(&self) -> FopenFlags {
-        match self.features.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) {
+    /// mapped shared. It also cuts a large write where the caller's buffer crosses a page, and a source that
+    /// writes through then takes two round trips for each piece.
+    fn served_mode(&self, flags: i32) -> FopenFlags {
+        let only_writes = flags & (libc::O_ACCMODE | libc::O_APPEND) == libc::O_WRONLY;
+        match self.features.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) && !only_writes {
             true => FopenFlags::FOPEN_DIRECT_IO,
             false => FopenFlags::empty(),
         }
@@ -191,7 +193,7 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     }
 
     fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let mut mode = self.served_mode();
+        let mut mode = self.served_mode(flags.0);
         mode.set(FopenFlags::FOPEN_NOFLUSH, flags.0 & libc::O_ACCMODE == libc::O_RDONLY);
         let send = move |reply: ReplyOpen, call: &Call, backing: Option<BackingId>| match backing {
             None => reply.opened(FileHandle(call.id), mode),
@@ -218,7 +220,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, mode, served) = (convert::name(dir, name), NewMode { mode, umask }, self.served_mode());
+        let (name, mode, served) =
+            (convert::name(dir, name), NewMode { mode, umask }, self.served_mode(flags));
         let send = move |reply: ReplyCreate, call: &Call, entry: crate::Entry| {
             let (attr, handle) = (convert::attr(&entry.attr), FileHandle(call.id));
             reply.created_with_ttls(&entry.attr_ttl, &entry.name_ttl, &attr, Generation(0), handle, served);
