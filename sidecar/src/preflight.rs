@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::{anyhow, bail, ensure};
 use foreread_proto::trace;
-use rustix::fs::Access;
+use rustix::fs::{Access, FileType};
 use rustix::io::Errno;
 
 use crate::config::Config;
@@ -41,8 +41,9 @@ pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
 
 pub fn check_source(source: &Path) -> anyhow::Result<()> {
     let name = shown(source);
-    match fs::metadata(source) {
-        Ok(metadata) if metadata.is_dir() => Ok(()),
+    // `fs::metadata` asks for the birth time too, which some builds of libfuse 3.18 never answer.
+    match rustix::fs::stat(source).map_err(std::io::Error::from) {
+        Ok(stat) if FileType::from_raw_mode(stat.st_mode).is_dir() => Ok(()),
         Ok(_) => bail!("the source {name} is not a directory; name the directory that holds it"),
         Err(error) if error.kind() == ErrorKind::NotFound => {
             bail!("the source {name} does not exist; check the path, and that the NAS is mounted there")
