@@ -203,6 +203,13 @@ impl Link {
                 }
                 Some(_) => {}
             }
+            tracing::trace!(
+                "{party:?} had {:.1} reads in flight for {:.0} of {rate:.0} B/s (capacity {:.0}); its window is {:?}",
+                time_in_flight / seconds,
+                bytes / seconds,
+                self.capacity,
+                flow.window,
+            );
         }
     }
 }
