@@ -3,12 +3,13 @@
 use std::fs::{self, File, TryLockError};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::thread;
 
 use foreread_tests::{
     KIB, LARGE, MIB, Mapping, Random, SMALL, Site, assert_same, both_ways, bytes, errno, read_all, succeed,
 };
+use rustix::fs::{Mode, OFlags};
 
 #[test]
 fn files_of_every_awkward_size_read_and_map() {
@@ -237,5 +238,20 @@ fn a_program_runs_from_the_mount() {
         for _cold_then_warm in 0..2 {
             assert_eq!(succeed(Command::new(mount.path("sh")).args(["-c", "echo hello"])), "hello\n");
         }
+    }
+}
+
+#[test]
+fn a_running_program_is_not_overwritten() {
+    for site in both_ways(Site::remote) {
+        let size = fs::copy("/bin/cat", site.behind("cat")).unwrap();
+        let mount = site.mount(&[]);
+        let mut program = Command::new(mount.path("cat")).stdin(Stdio::piped()).spawn().unwrap();
+        for flags in [OFlags::WRONLY, OFlags::RDWR | OFlags::TRUNC, OFlags::RDONLY | OFlags::TRUNC] {
+            let opened = rustix::fs::open(mount.path("cat"), flags, Mode::empty());
+            assert_eq!(opened.err(), Some(rustix::io::Errno::TXTBSY), "{flags:?}");
+            assert_eq!(fs::metadata(site.behind("cat")).unwrap().len(), size, "{flags:?}");
+        }
+        assert!(program.wait().unwrap().success());
     }
 }

@@ -25,7 +25,7 @@ use crate::volume::state::{Deferred, State};
 use crate::volume::version::Version;
 
 /// The kernel's mark on the open of a program that is to be run.
-const TO_EXECUTE: OFlags = OFlags::from_bits_retain(0x20);
+pub(super) const TO_EXECUTE: OFlags = OFlags::from_bits_retain(0x20);
 /// The kernel repeats a refused open at once. This allows for a slow lookup in between.
 const RETRY_TIME: Duration = Duration::from_secs(2);
 /// A larger copy from an earlier run is checked chunk by chunk as it is read, so that its open is quick.

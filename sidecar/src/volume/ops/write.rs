@@ -10,6 +10,7 @@ use foreread_predictor::FileId;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::ReadWriteFlags;
 
+use super::open::TO_EXECUTE;
 use crate::volume::Volume;
 use crate::volume::handles::Handle;
 use crate::volume::requests::open_regular;
@@ -34,10 +35,20 @@ impl Volume {
         let (ino, file, handle) = (handle.ino, handle.file(), Arc::new(handle));
         let is_passed_through =
             |state: &State| state.handles.inode(ino).is_some_and(|inode| inode.backing.is_some());
-        if is_passed_through(&self.state()) {
+        // The kernel refuses a program's writers itself, but this kind only once the file has been emptied.
+        let only_truncates = handle.flags & (OFlags::ACCMODE | OFlags::TRUNC) == OFlags::TRUNC;
+        let empties_a_program = |state: &State| {
+            let mut others = state.handles.inode(ino).into_iter().flat_map(|inode| &inode.handles);
+            only_truncates && others.any(|other| other.flags.contains(TO_EXECUTE))
+        };
+        let is_in_the_way = |state: &State| is_passed_through(state) || empties_a_program(state);
+        if is_in_the_way(&self.state()) {
             self.await_release(ino);
         }
         let mut state = self.state();
+        if empties_a_program(&state) {
+            return Err(Errno::TXTBSY.into());
+        }
         if is_passed_through(&state) {
             state.memos.contested.put(file, Instant::now());
             state.renew(file);
