@@ -45,6 +45,9 @@ fn start_logging() {
         .with_target(false)
         // Its report of a failed write would panic on a closed stderr.
         .log_internal_errors(false);
-    let filter = Targets::new().with_target("foreread", level).with_default(libraries);
+    // So is an answer that the kernel no longer waits for, as at each unmount.
+    let replies = if level > LevelFilter::INFO { libraries } else { LevelFilter::OFF };
+    let filter = Targets::new().with_target("foreread", level).with_target("fuser::reply", replies);
+    let filter = filter.with_default(libraries);
     tracing_subscriber::registry().with(lines).with(filter).init();
 }
