@@ -5,9 +5,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::process::{Command, Stdio};
 use std::thread;
+use std::time::Duration;
 
 use foreread_tests::{
-    KIB, LARGE, MIB, Mapping, Random, SMALL, Site, assert_same, both_ways, bytes, errno, read_all, succeed,
+    Behaviour, KIB, LARGE, MIB, Mapping, Random, SMALL, Site, assert_same, both_ways, bytes, errno,
+    eventually, read_all, succeed,
 };
 use rustix::fs::{Mode, OFlags};
 
@@ -147,6 +149,36 @@ fn an_open_file_outlives_its_name() {
             assert_eq!(handle.metadata().unwrap().len(), SIZE as u64, "{name}");
             let read = read_all(&handle).unwrap_or_else(|error| panic!("{name}: {error}"));
             assert_same(&read, &bytes(1, SIZE), name);
+        }
+    }
+}
+
+#[test]
+fn an_open_that_races_with_a_replacement_reads_one_version() {
+    const SIZE: usize = MIB + SMALL;
+    let behaviour = Behaviour { round_trip: Duration::from_millis(3), ..Behaviour::default() };
+    for site in both_ways(|| Site::slow(behaviour.clone())) {
+        let mount = &site.mount(&[]);
+        for round in 0..8 {
+            fs::write(mount.path("last.pt"), bytes(1, SIZE)).unwrap();
+            fs::write(mount.path("last.tmp"), bytes(2, SIZE + 1)).unwrap();
+            // In every other round, the opens find a copy that is begun but not whole.
+            if round % 2 == 1 {
+                site.outwait(Duration::ZERO);
+                File::open(mount.path("last.pt")).unwrap();
+            }
+            let reader = |delay: u64| {
+                thread::sleep(Duration::from_millis(delay));
+                let file = File::open(mount.path("last.pt")).unwrap();
+                eventually("it is replaced", || !site.behind("last.tmp").exists());
+                let read = read_all(&file).unwrap();
+                assert!(read == bytes(1, SIZE) || read == bytes(2, SIZE + 1), "versions are mixed");
+                assert_eq!(file.metadata().unwrap().len(), read.len() as u64);
+            };
+            thread::scope(|scope| {
+                (0..6).for_each(|i| drop(scope.spawn(move || reader(8 * i + round))));
+                fs::rename(mount.path("last.tmp"), mount.path("last.pt")).unwrap();
+            });
         }
     }
 }

@@ -45,7 +45,8 @@ fn the_cited_tests_exist() {
     assert!(!cited.is_empty());
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests");
     for (module, test) in cited {
-        let [system, own] = ["system", ""].map(|directory| tests.join(directory).join(format!("{module}.rs")));
+        let [system, own] =
+            ["system", ""].map(|directory| tests.join(directory).join(format!("{module}.rs")));
         let source = fs::read_to_string(system).or_else(|_| fs::read_to_string(own)).unwrap_or_default();
         assert!(source.contains(&format!("\nfn {test}()")), "there is no test {module}::{test}");
     }
@@ -106,7 +107,8 @@ fn a_lock_holds_one_name_of_a_linked_file() {
     site.put("first", b"");
     fs::hard_link(site.behind("first"), site.behind("second")).unwrap();
     let mount = site.mount(&[]);
-    let [first, again, second] = ["first", "first", "second"].map(|name| File::open(mount.path(name)).unwrap());
+    let [first, again, second] =
+        ["first", "first", "second"].map(|name| File::open(mount.path(name)).unwrap());
     first.try_lock().unwrap();
     assert!(again.try_lock().is_err());
     second.try_lock().unwrap();

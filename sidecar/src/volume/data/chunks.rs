@@ -14,6 +14,7 @@ use rustix::fs::{Advice, OFlags};
 use super::Reading;
 use crate::volume::Volume;
 use crate::volume::cache::{chunk_count, chunk_range};
+use crate::volume::namespace::Subject;
 use crate::volume::requests::is_stale;
 use crate::volume::source::{Actor, Freshness, SourceFile, Traffic, ask_for, read_at};
 use crate::volume::version::Version;
@@ -29,7 +30,22 @@ pub enum Check {
     WithRead,
 }
 
+/// Lasts while the mount moves a file's name or ctime. Dropping it takes the state's lock.
+#[must_use]
+pub struct Moving<'a>(&'a Volume, FileId);
+
+impl Drop for Moving<'_> {
+    fn drop(&mut self) {
+        self.0.state().names.changes.end(Subject::Moorings(self.1));
+    }
+}
+
 impl Reading {
+    /// From now on it reads through this descriptor, whatever becomes of the file's name and ctime.
+    pub fn hold_on_to(&self, source: Arc<SourceFile>) {
+        let _ = self.kept_source.set(source);
+    }
+
     fn is_version(&self, attr: &Attr) -> bool {
         let (theirs, ours) = (Version::of(attr), self.object.version);
         theirs == ours || (self.kept_source.get().is_some() && theirs.has_same_content(&ours))
@@ -52,7 +68,14 @@ impl Volume {
     }
 
     /// Call it before the mount moves a file's name or its ctime, so that its open handles can read on.
-    pub(in crate::volume) fn keep_readable(&self, actor: &Actor, file: FileId) {
+    /// An open that comes too late for this sees the move, and looks after itself.
+    pub(in crate::volume) fn keep_readable(&self, actor: &Actor, file: FileId) -> Moving<'_> {
+        self.state().names.changes.begin(Subject::Moorings(file));
+        self.keep_sources(actor, file);
+        Moving(self, file)
+    }
+
+    fn keep_sources(&self, actor: &Actor, file: FileId) {
         let state = self.state();
         let Some(inode) = state.handles.inode(state.names.ino(file)) else { return };
         let (reading, handles) = (inode.reading.clone(), inode.handles.clone());
@@ -71,7 +94,7 @@ impl Volume {
             })
             && reading.is_version(&attr)
         {
-            let _ = reading.kept_source.set(source);
+            reading.hold_on_to(source);
         }
     }
 

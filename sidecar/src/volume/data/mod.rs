@@ -17,6 +17,7 @@ use foreread_fuse_shim::Pool;
 use foreread_predictor::FileId;
 use parking_lot::Mutex;
 
+pub use chunks::Moving;
 pub use descriptors::descriptor_share;
 pub use fetch::Purpose;
 

@@ -21,6 +21,8 @@ const UNDER_WAY: Moment = Moment(u64::MAX);
 pub enum Subject {
     File(FileId),
     Name(u64),
+    /// A file's name or ctime, which its readers rely on to find their version.
+    Moorings(FileId),
 }
 
 impl Subject {

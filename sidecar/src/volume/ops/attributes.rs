@@ -70,7 +70,7 @@ impl Volume {
         ino: Ino,
         request: impl FnMut(&OwnedFd) -> rustix::io::Result<T>,
     ) -> Result<T> {
-        self.keep_readable(actor, id_of(ino));
+        let _moving = self.keep_readable(actor, id_of(ino));
         let result = self.on_inode(actor, ino, request);
         let mut state = self.state();
         if let Ok(id) = state.names.resolve(ino) {

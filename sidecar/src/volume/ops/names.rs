@@ -10,6 +10,7 @@ use foreread_predictor::FileId;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags};
 
 use crate::volume::Volume;
+use crate::volume::data::Moving;
 use crate::volume::namespace::Subject;
 use crate::volume::requests::{Asked, apart, is_gone};
 use crate::volume::source::{Actor, Traffic, creation_mode, path_to};
@@ -86,7 +87,7 @@ impl Volume {
         let (actor, new) = (self.actor(call)?, &*name.name);
         let linked =
             if let NewNode::Link(ino) = node { Some(self.state().names.resolve(*ino)?) } else { None };
-        linked.into_iter().for_each(|id| self.keep_readable(&actor, id));
+        let _moving = linked.map(|id| self.keep_readable(&actor, id));
         let target =
             linked.map(|id| self.on_node(&actor, id, |path| self.source.tree.locate(path))).transpose()?;
         let made = self.add_name(&actor, name, |dir, _| {
@@ -127,22 +128,22 @@ impl Volume {
 
     /// Makes ready for the name to go. NFS keeps a file that is still open under a hidden name, which would
     /// block the removal of its directory.
-    fn let_go(&self, actor: &Actor, name: &Name) {
+    fn let_go(&self, actor: &Actor, name: &Name) -> Option<Moving<'_>> {
         let state = self.state();
         let id = state.names.resolve(name.dir).ok().and_then(|dir| state.names.child(dir, &name.name));
-        let open =
-            id.map(|id| (id, state.names.ino(id))).filter(|&(_, ino)| state.handles.inode(ino).is_some());
+        let named = id.map(|id| (id, state.names.ino(id)));
         drop(state);
-        if let Some((id, ino)) = open {
+        let moving = named.map(|(id, ino)| {
             self.await_release(ino);
-            self.keep_readable(actor, id);
-        }
+            self.keep_readable(actor, id)
+        });
         self.transfers.descriptors.await_closes();
+        moving
     }
 
     pub(super) fn remove_name(&self, call: &Call, name: &Name, is_dir: bool) -> Result<()> {
         let actor = self.actor(call)?;
-        self.let_go(&actor, name);
+        let _moving = self.let_go(&actor, name);
         let dir = self.state().begin_change(name)?;
         let flags = if is_dir { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         let removed = self.in_dir(&actor, dir, |dir, _| {
@@ -163,7 +164,7 @@ impl Volume {
             return Err(Errno::IO.into());
         }
         let actor = self.actor(call)?;
-        [from, to].into_iter().for_each(|name| self.let_go(&actor, name));
+        let _moving = [from, to].map(|name| self.let_go(&actor, name));
         self.source.admit(&actor, &[], Traffic::Operation);
         let state = self.state();
         let (from_dir, to_dir) = (state.names.resolve(from.dir)?, state.names.resolve(to.dir)?);

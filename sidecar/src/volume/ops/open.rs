@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use foreread_fuse_shim::{BackingId, Call, Errno, HandleId, Ino, Result};
+use foreread_fuse_shim::{BackingId, Call, Errno, Error, HandleId, Ino, Result};
 use foreread_predictor::{Event, FileId, Kind, Reader, Served};
 use rustix::fs::{Access, OFlags};
 
@@ -18,7 +18,7 @@ use crate::volume::Volume;
 use crate::volume::cache::Object;
 use crate::volume::data::Purpose;
 use crate::volume::handles::Handle;
-use crate::volume::namespace::id_of;
+use crate::volume::namespace::{Moment, Subject, id_of};
 use crate::volume::requests::is_stale;
 use crate::volume::source::{Actor, SourceFile};
 use crate::volume::state::{Deferred, State};
@@ -140,7 +140,7 @@ impl Volume {
         }
 
         let state = self.state();
-        let copy = state.copies.get(&file).cloned();
+        let (copy, began) = (state.copies.get(&file).cloned(), state.names.changes.now());
         let current =
             copy.clone().filter(|copy| state.is_current(file, copy, &actor.user) && copy.is_readable());
         drop(state);
@@ -164,7 +164,7 @@ impl Volume {
             }
         };
         let opened = readable.and_then(|readable| match readable {
-            Some(readable) => self.attach(handle, readable, joins),
+            Some(readable) => self.attach(call, handle, readable, joins, began),
             // It changes faster than it can be read whole.
             None => self
                 .open_live(actor, Handle { reader: None, ..handle })
@@ -231,14 +231,28 @@ impl Volume {
         Ok(Some(Readable { object, sound_copy, source }))
     }
 
-    fn attach(&self, handle: Handle, readable: Readable, joins: bool) -> Result<Option<BackingId>> {
+    fn attach(
+        &self,
+        call: &Call,
+        handle: Handle,
+        readable: Readable,
+        joins: bool,
+        began: Moment,
+    ) -> Result<Option<BackingId>> {
         let Readable { object, sound_copy, source } = readable;
         let (ino, file) = (handle.ino, handle.file());
         // O_DIRECT would hold the reader to the cache disk's alignment.
         let passes = self.passes_through && object.version.size > 0 && !handle.flags.contains(OFlags::DIRECT);
-        let reading = self.transfers.reading(file, object.clone(), source);
+        let reading = self.transfers.reading(file, object.clone(), source.clone());
         let mut state = self.state();
         state.defer(Deferred::Drop(reading.clone()));
+        if state.names.changes.since(Subject::Moorings(file), began) && !object.is_whole() {
+            let Some(source) = &source else {
+                drop(state);
+                return self.start_over_once_moved(call, file);
+            };
+            reading.hold_on_to(source.clone());
+        }
         let is_named = state.names.resolve(ino).is_ok();
         match state.handles.inode_mut(ino) {
             Some(inode) => match inode.reading.as_ref().map(|old| old.object.clone()) {
@@ -263,14 +277,25 @@ impl Volume {
                     .version
                     .shown_in(foreread_fuse_shim::Attr { mode: latest.mode | libc::S_IFREG, ..latest });
                 state.handles.add_inode(&handle, attr, Some(reading), backing);
-                if is_named && !Version::of(&latest).has_same_content(&object.version) {
-                    state.renew(file);
+                if !is_named || !Version::of(&latest).has_same_content(&object.version) {
+                    // The size that the kernel holds may be another version's.
+                    state.defer(Deferred::ForgetAttrs(ino));
+                    is_named.then(|| state.renew(file));
                 }
             }
         }
         let backing = state.handles.add(Arc::new(handle));
         self.counters.passthrough_opens.add(backing.is_some().into());
         Ok(backing)
+    }
+
+    fn start_over_once_moved(&self, call: &Call, file: FileId) -> Result<Option<BackingId>> {
+        let is_moving =
+            |state: &State| state.names.changes.since(Subject::Moorings(file), state.names.changes.now());
+        while call.can_wait && is_moving(&self.state()) {
+            std::thread::sleep(POLL);
+        }
+        Err(Error::WouldWait)
     }
 
     /// Gives handles that have just been closed the time to be released.
