@@ -3,6 +3,7 @@
 import csv
 import itertools
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,9 @@ from .sites import Site
 
 # Each batch is the seconds that each of its samples took to read, where the loader tells.
 Loader = Iterable[list[float]]
+
+# These workers wait for reads, so there may be more of them than cores.
+warnings.filterwarnings("ignore", "This DataLoader will create")
 
 
 def read(path: str) -> float:
@@ -53,6 +57,14 @@ def unseeded(root: Path) -> Loader:
 
 def with_generator(root: Path) -> Loader:
     return _batches(ImageFolder(root, loader=read), shuffle=True, generator=torch.Generator().manual_seed(7))
+
+
+def cut_short(loader: Any, go_on: Callable[[], bool]) -> Loader:
+    """Stops asking for batches. Leaving the loop would not count those that the workers had read ahead."""
+    batches = iter(loader.batch_sampler)
+    first = list(itertools.islice(batches, loader.num_workers))
+    rest = itertools.takewhile(lambda _: go_on(), batches)
+    return _batches(loader.dataset, 1, loader.num_workers, batch_sampler=itertools.chain(first, rest))
 
 
 def weighted(root: Path, hint: bool = False) -> Loader:
@@ -108,17 +120,11 @@ class Epoch:
     cache_written_bytes: int
 
 
-def run_epoch(
-    loader: Loader,
-    place: Site,
-    step_ms: float,
-    round_trip_ms: float,
-    go_on: Callable[[], bool] = lambda: True,
-) -> Epoch:
+def run_epoch(loader: Loader, place: Site, step_ms: float, round_trip_ms: float) -> Epoch:
     served, written = place.counters()["bytes_read"], place.written_bytes()
     waits: list[float] = []
     steps, start = 0, time.perf_counter()
-    for batch in itertools.takewhile(lambda _: steps == 0 or go_on(), loader):
+    for batch in loader:
         time.sleep(step_ms / 1000)
         steps += 1
         waits += batch if isinstance(batch, list) else []

@@ -26,7 +26,9 @@ def _epochs(
         loader = jobs.with_generator(place.root)
         ran = [jobs.run_epoch(loader, place, step_ms * (target == "foreread"), 5) for _ in range(count - 1)]
         place.counters(link)
-        report([*ran, jobs.run_epoch(loader, place, step_ms, 5, trial.go_on(target))])
+        if target in ("nas", "rclone"):
+            loader = jobs.cut_short(loader, trial.go_on(target))
+        report([*ran, jobs.run_epoch(loader, place, step_ms, 5)])
 
     return in_child(job)
 
@@ -114,8 +116,8 @@ def ssd_writes(trial: Trial) -> Outcome:
 
     samples = trial.each(measure, skip=("local", "nas"))
     return Outcome(
-        f"What the kernel counts as the daemon's writes to storage in the second epoch of {count:,} files, with "
-        f"a 10% cache. rclone is timed for {trial.patience:g} s and scaled. The other two have no cache.",
+        f"What the kernel counts as the daemon's writes to storage in the second epoch of {count:,} files, "
+        f"with a 10% cache. rclone is timed for {trial.patience:g} s and scaled. The others have no cache.",
         samples,
         [Goal("written / dataset", median(samples, "written / dataset"), at_most=0.2)],
     )
@@ -138,7 +140,8 @@ def idle(trial: Trial) -> Outcome:
 
     samples = trial.each(measure, skip=("local", "nas"), once=True)
     return Outcome(
-        f"{seconds} s of a mount whose job ended {settle} s before (rclone: 3 s). CPU time is counted in whole ms.",
+        f"{seconds} s of a mount whose job ended {settle} s before (rclone: 3 s). "
+        "CPU time is counted in whole ms.",
         samples,
         [
             Goal("CPU, ms", None if (cpu := median(samples, "CPU, ms")) is None else round(cpu), at_most=0),
