@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from .rows import epochs, large, scale, small
 from .sites import TARGETS, TITLES, machine, parse_targets
@@ -65,7 +66,7 @@ def main() -> None:
         parser.error(f"no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
 
     trial = Trial(args.targets, args.repeats or (1 if args.quick else 3), args.quick)
-    results = (
+    results: dict[str, Any] = (
         json.loads(args.json.read_text()) if args.json and args.json.exists() else {"version": 1, "rows": {}}
     )
     short = []

@@ -96,7 +96,9 @@ def main() -> None:
     if unknown := set(args.scenario) - set(SCENARIOS):
         parser.error(f"no scenario {unknown.pop()!r}; choose from {', '.join(SCENARIOS)}")
 
-    results = json.loads(args.from_json.read_text()) if args.from_json else {"version": 1, "scenarios": {}}
+    results: dict[str, Any] = (
+        json.loads(args.from_json.read_text()) if args.from_json else {"version": 1, "scenarios": {}}
+    )
     for name in args.scenario or ([] if args.from_json else ["seeded"]):
         scenario = SCENARIOS[name]
         scenario = replace(scenario, files=scenario.files // 10) if args.quick else scenario

@@ -57,7 +57,7 @@ class Trial:
     def each(
         self, measure: Callable[[str], dict[str, float]], skip: Sequence[str] = (), once: bool = False
     ) -> Samples:
-        """Targets take turns, so that a drift in the machine falls on all. No goal rests on rclone: it runs once."""
+        """Targets take turns, so that drift falls on all. No goal rests on rclone, so it runs once."""
         samples: Samples = {}
         for repeat in range(1 if once else self.repeats):
             for target in self.targets:

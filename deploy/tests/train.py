@@ -6,10 +6,11 @@ import time
 import warnings
 from pathlib import Path
 
-import foreread
 import torch
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchvision.datasets import ImageFolder
+
+import foreread
 
 
 def is_intact(path):

@@ -105,7 +105,7 @@ class Hinted(Generic[T]):
         usable = True
         for item in items:
             # A batch sampler may fill one list again and again.
-            order.append(cast(T, item.copy()) if type(item) is list else item)
+            order.append(cast(T, list(item)) if type(item) is list else item)
             found = _indices([item])
             usable &= found is not None
             indices += found or []

@@ -116,8 +116,8 @@ def remount(trial: Trial) -> Outcome:
 
         samples = trial.each(measure, skip=("local", "nas", "rclone"))
     return Outcome(
-        f"From starting foreread on a cache of {count:,} files until one of them is read. The source is local, "
-        "so that the cache fills quickly. Filling rclone's would take too long, and the others have none.",
+        f"From starting foreread on a cache of {count:,} files until one of them is read. The source is "
+        "local, so that it fills quickly. Filling rclone's would take too long, and the others have none.",
         samples,
         [Goal("s to the first read", median(samples, "s to the first read"), at_most=2)],
     )
