@@ -6,7 +6,7 @@ use std::time::Duration;
 use foreread_predictor::Served;
 use foreread_proto::units::{format_duration, format_rate};
 
-use crate::recording::{Fetched, Recording};
+use crate::recording::Recording;
 use crate::{Micros, quantile};
 
 /// A cold small file on NFS: a lookup, an open and a read.
@@ -52,7 +52,7 @@ impl Observed {
         let mut times: Vec<Micros> =
             missed.map(|open| open.waited.into()).chain(ahead.map(|fetch| fetch.took)).collect();
         let unloaded = quantile(&mut times, 0.002);
-        let (peak, full) = busiest_second(&recording.fetches, unloaded);
+        let (peak, full) = busiest_second(recording, unloaded);
         let usual = if full { unloaded } else { quantile(&mut times, 0.25) };
         let trip = usual.map(|time| time / TRIPS_FOR_A_FILE).filter(|&trip| trip >= LOCAL_TRIP);
         Observed { round_trip: trip.map(Duration::from_micros), bandwidth: full.then_some(peak), peak }
@@ -69,9 +69,10 @@ impl Observed {
 }
 
 /// The most bytes that came in one second, and whether that was the link's limit: the rate held for a while,
-/// and fetches queued meanwhile.
-fn busiest_second(fetches: &[Fetched], unloaded: Option<Micros>) -> (u64, bool) {
+/// and meanwhile fetches queued and readers waited.
+fn busiest_second(recording: &Recording, unloaded: Option<Micros>) -> (u64, bool) {
     const SECOND: Micros = 1_000_000;
+    let Recording { fetches, opens, .. } = recording;
     let mut seconds: BTreeMap<u64, f64> = BTreeMap::new();
     for fetch in fetches {
         // A small file spends its time in queues, and its bytes come at the end.
@@ -88,7 +89,12 @@ fn busiest_second(fetches: &[Fetched], unloaded: Option<Micros>) -> (u64, bool) 
     let busy = fetches.iter().filter(|fetch| seconds.contains_key(&(fetch.ended / SECOND)));
     let took = quantile(&mut busy.map(|fetch| fetch.took).collect::<Vec<_>>(), 0.5);
     let queued = took.zip(unloaded).is_some_and(|(took, unloaded)| took > 3 * unloaded);
-    (peak as u64, peak >= 1.0 && queued && seconds.len() >= 3)
+    let mut waits: BTreeMap<u64, Micros> = seconds.keys().map(|&second| (second, 0)).collect();
+    for open in opens.iter().filter(|open| open.waited > 0) {
+        waits.entry(open.at / SECOND).and_modify(|sum| *sum += Micros::from(open.waited));
+    }
+    let starved = quantile(&mut waits.into_values().collect::<Vec<_>>(), 0.4) >= Some(SECOND / 2);
+    (peak as u64, peak >= 1.0 && queued && starved && seconds.len() >= 3)
 }
 
 impl std::fmt::Display for Nas {

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use foreread_predictor::Kind;
 use foreread_predictor::index::{Manifest, PassedOver};
+use rustix::fs::FileType;
 
 use crate::shown;
 
@@ -41,6 +42,18 @@ pub fn normal(path: &[u8]) -> Vec<u8> {
 
 fn absolute(path: &Path) -> io::Result<Vec<u8>> {
     Ok(normal(std::path::absolute(path)?.as_os_str().as_bytes()))
+}
+
+/// The kind and size of what the path leads to. `fs::metadata` would ask for the birth time too, which some
+/// FUSE servers never answer.
+fn target(path: &Path) -> Option<(Kind, u64)> {
+    let stat = rustix::fs::stat(path).ok()?;
+    let kind = match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Directory => Kind::Dir,
+        FileType::RegularFile => Kind::File,
+        _ => Kind::Other,
+    };
+    Some((kind, stat.st_size.try_into().ok()?))
 }
 
 impl Root {
@@ -79,7 +92,7 @@ impl Root {
 
     /// `None` unless it is a file.
     pub fn size(&self, relative: &[u8]) -> Option<u64> {
-        fs::metadata(self.join(relative)).ok().filter(fs::Metadata::is_file).map(|file| file.len())
+        target(&self.join(relative)).filter(|&(kind, _)| kind == Kind::File).map(|(_, size)| size)
     }
 
     /// In the file system's order.
@@ -87,15 +100,10 @@ impl Root {
         let entry = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
             let own = entry.file_type()?;
-            let kind = match if own.is_symlink() {
-                fs::metadata(entry.path()).map(|to| to.file_type())
-            } else {
-                Ok(own)
-            } {
-                Ok(kind) if kind.is_dir() => Kind::Dir,
-                Ok(kind) if kind.is_file() => Kind::File,
-                Ok(_) => Kind::Other,
-                Err(_) => Kind::Symlink,
+            let kind = match own {
+                _ if own.is_dir() => Kind::Dir,
+                _ if own.is_file() => Kind::File,
+                _ => target(&entry.path()).map_or(Kind::Symlink, |(kind, _)| kind),
             };
             Ok(Entry { name: entry.file_name().into_vec(), kind, is_link: own.is_symlink() })
         };

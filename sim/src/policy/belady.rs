@@ -45,7 +45,7 @@ impl<'a> Belady<'a> {
     /// Holds `file`, unless that would evict one that is needed sooner.
     pub fn admit(&mut self, file: FileId) -> Placement {
         let (cost, needed) = (disk_cost(self.job.size(file)), self.next_use[file.index()]);
-        let mut later = self.held.iter().rev().take_while(|&&(next, _)| next > needed || next == NEVER);
+        let mut later = self.held.iter().rev().take_while(|&&(next, _)| next > needed);
         let (mut free, mut evict) = (self.free, Vec::new());
         while free < cost {
             let Some(&(_, victim)) = later.next() else { return Placement::default() };

@@ -58,6 +58,11 @@ impl Tally {
     }
 }
 
+/// A sentence without its figures, which change all the time.
+fn words(sentence: &str) -> impl Iterator<Item = char> {
+    sentence.chars().filter(|c| c.is_alphabetic())
+}
+
 impl Replay<'_> {
     pub(super) fn batch_finished(&mut self, batch: usize) {
         let (job, now) = (self.job, self.clock.now);
@@ -74,11 +79,11 @@ impl Replay<'_> {
         let is_due =
             self.setup.explain_every.is_some_and(|every| now - self.tally.explained_at >= micros(every));
         if is_due || next_epoch != Some(epoch) {
-            self.note_streams();
+            self.note_streams(next_epoch != Some(epoch));
         }
     }
 
-    fn note_streams(&mut self) {
+    fn note_streams(&mut self, is_epoch_over: bool) {
         self.tally.explained_at = self.clock.now;
         let Some(engine) = self.nodes[0].cache.engine() else { return };
         let report = engine.report(self.clock.time());
@@ -91,7 +96,8 @@ impl Replay<'_> {
             let stream = self.tally.streams.entry(seen.id).or_default();
             stream.root = printable(&engine.tree().path(seen.root).unwrap_or_default());
             let sentence = printable(seen.sentence.as_bytes());
-            if sentence != stream.sentence {
+            if !words(&sentence).eq(words(&stream.sentence)) || (is_epoch_over && sentence != stream.sentence)
+            {
                 stream.history.push((self.clock.time().as_secs_f64(), sentence.clone()));
             }
             stream.sentence = sentence;
