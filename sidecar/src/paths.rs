@@ -39,9 +39,14 @@ pub fn stays_below(path: &Path) -> bool {
     path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
+/// `Path::exists` asks for the birth time too, which some builds of libfuse 3.18 never answer.
+pub fn exists(path: &Path) -> bool {
+    rustix::fs::stat(path).is_ok()
+}
+
 /// The directory that holds `path`, or would: its nearest ancestor that exists.
 pub fn nearest_existing(path: &Path) -> &Path {
-    path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path)
+    path.ancestors().find(|ancestor| exists(ancestor)).unwrap_or(path)
 }
 
 /// For `#[serde(with)]`: serde's own form for paths refuses those that are not UTF-8.

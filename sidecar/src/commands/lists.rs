@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use foreread_proto::control::{MAX_ITEMS, MAX_PATH_BYTES};
 use foreread_proto::text::printable;
 
 use crate::mount_table::{MountEntry, MountTable};
-use crate::paths::{normalize, resolve, shown};
+use crate::paths::{exists, normalize, resolve, shown};
 use crate::typed_text;
 
 /// How many relative paths are tried to find the directory that a list starts from. Each costs a lookup.
@@ -42,7 +42,7 @@ impl List {
             true => Box::new(io::stdin()),
             false => Box::new(File::open(path).map_err(unreadable)?),
         };
-        let size = if is_stdin { 0 } else { fs::metadata(path).map_or(0, |metadata| metadata.len()) };
+        let size = if is_stdin { 0 } else { rustix::fs::stat(path).map_or(0, |stat| stat.st_size as u64) };
         ensure!(size <= MAX_PATH_BYTES as u64, too_long());
         let mut text = Vec::new();
         input.take(MAX_PATH_BYTES as u64 + 1).read_to_end(&mut text).map_err(unreadable)?;
@@ -84,7 +84,7 @@ impl List {
             [given, current.as_deref(), self.home.as_deref()].into_iter().flatten().collect();
         let paths = self.items().map(|(_, item)| as_path(item));
         let mut probes = paths.filter(|path| path.is_relative()).take(BASE_PROBES);
-        let found = probes.find_map(|path| candidates.iter().find(|base| base.join(path).exists()));
+        let found = probes.find_map(|path| candidates.iter().find(|base| exists(&base.join(path))));
         Ok(found.or(candidates.first()).context("the current directory is gone; change to another")?.into())
     }
 
