@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::fmt::Debug;
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -83,53 +82,5 @@ pub fn read_all(file: &File) -> io::Result<Vec<u8>> {
             0 => return Ok(all),
             length => all.extend_from_slice(&buffer[..length]),
         }
-    }
-}
-
-/// A shared mapping of a whole file. The kernel does the copying, so a bad page is an error, not a SIGBUS.
-pub struct Mapping {
-    address: usize,
-    length: usize,
-}
-
-impl Mapping {
-    pub fn new(file: &File, writable: bool) -> io::Result<Mapping> {
-        let length = file.metadata()?.len() as usize;
-        let access = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
-        // SAFETY: a new mapping, at an address of the kernel's choice.
-        match unsafe {
-            libc::mmap(std::ptr::null_mut(), length, access, libc::MAP_SHARED, file.as_raw_fd(), 0)
-        } {
-            libc::MAP_FAILED => Err(io::Error::last_os_error()),
-            address => Ok(Mapping { address: address as usize, length }),
-        }
-    }
-
-    pub fn read(&self) -> io::Result<Vec<u8>> {
-        let copy = File::from(rustix::fs::memfd_create("copy", rustix::fs::MemfdFlags::CLOEXEC)?);
-        // SAFETY: the range is mapped, and only the kernel touches it.
-        let copied = unsafe { libc::write(copy.as_raw_fd(), self.address as *const _, self.length) };
-        if copied != self.length as isize {
-            return Err(io::Error::from_raw_os_error(libc::EFAULT));
-        }
-        read_all(&copy)
-    }
-
-    /// Stores `data` through a writable mapping, and waits for `msync`.
-    pub fn write(&self, offset: usize, data: &[u8]) -> io::Result<()> {
-        assert!(offset + data.len() <= self.length);
-        // SAFETY: the range lies in the mapping, to which no reference exists.
-        let synced = unsafe {
-            std::ptr::copy_nonoverlapping(data.as_ptr(), (self.address + offset) as *mut u8, data.len());
-            libc::msync(self.address as *mut _, self.length, libc::MS_SYNC)
-        };
-        if synced == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no reference to it exists.
-        unsafe { libc::munmap(self.address as *mut _, self.length) };
     }
 }

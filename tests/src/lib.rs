@@ -15,14 +15,16 @@
 mod binary;
 mod data;
 mod machine;
+mod mapping;
 mod mount;
 mod site;
 mod wait;
 
 pub use binary::{binary, foreread, run, succeed};
-pub use data::{KIB, LARGE, MIB, Mapping, Random, SMALL, assert_same, bytes, errno, names, read_all};
+pub use data::{KIB, LARGE, MIB, Random, SMALL, assert_same, bytes, errno, names, read_all};
 pub use foreread_slowfs::{Behaviour, Nas};
 pub use machine::{Tmpfs, User};
+pub use mapping::Mapping;
 pub use mount::{Mount, is_mounted, resident_memory};
 pub use site::{Site, both_ways};
 pub use wait::{PATIENCE, eventually};
