@@ -283,7 +283,7 @@ impl Inference<'_> {
             crew.others.chunks(1).map(|opens| Draft { opens, worker: other, gap_after: None }).collect();
         for (worker, stint) in crew.stints.iter().enumerate() {
             let mut end = 0;
-            for run in stint.runs(self.opens, pace.pause) {
+            for run in stint.whole_runs(self.opens, pace) {
                 for run in stint.opens[run].chunk_by(|&a, &b| self.epoch_of(a) == self.epoch_of(b)) {
                     let batches = ((run.len() + pace.batch_size / 2) / pace.batch_size).max(1);
                     for opens in run.chunks(run.len().div_ceil(batches)) {

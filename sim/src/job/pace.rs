@@ -34,6 +34,22 @@ impl Stint {
         let cuts = self.gaps(opens).enumerate().filter(|&(_, gap)| gap >= pause).map(|(i, _)| i + 1);
         super::epochs::pieces(cuts, self.opens.len())
     }
+
+    /// As `runs`, but a pause within a batch is the worker's own: on a busy machine it waits for a core.
+    pub fn whole_runs(&self, opens: &[Opened], pace: &Pace) -> Vec<Range<usize>> {
+        let mut runs = self.runs(opens, pace.pause);
+        runs.dedup_by(|next, run| {
+            let begun = run.len() % pace.batch_size;
+            let together = begun + next.len();
+            let is_rest =
+                begun > 0 && (together < pace.batch_size || together.is_multiple_of(pace.batch_size));
+            if is_rest {
+                run.end = next.end;
+            }
+            is_rest
+        });
+        runs
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -104,7 +120,10 @@ fn typical_idle_gap(gaps: &mut [Micros]) -> Micros {
 fn commonest(lengths: impl Iterator<Item = usize>) -> usize {
     let mut counts: HashMap<usize, usize> = HashMap::new();
     lengths.for_each(|len| *counts.entry(len).or_default() += 1);
-    counts.into_iter().max_by_key(|&(len, count)| (count, usize::MAX - len)).map_or(1, |(len, _)| len)
+    counts
+        .into_iter()
+        .max_by_key(|&(len, count)| ((count - 1) * len, usize::MAX - len))
+        .map_or(1, |(len, _)| len)
 }
 
 /// A round is never shorter than the accelerator needs, and is longer where another worker held it up.
@@ -142,7 +161,7 @@ impl Course {
     /// The step near `estimate` with which the reading takes `span`, as it did. This counts the steps that
     /// ran long, which the estimate leaves out.
     pub fn fit(&self, estimate: f64, span: Micros) -> f64 {
-        let (mut low, mut high) = (estimate * 0.8, estimate * 2.0);
+        let (mut low, mut high) = (estimate * 0.5, estimate * 2.0);
         for _ in 0..12 {
             let middle = (low + high) / 2.0;
             if self.ends(middle).0 > span as f64 { high = middle } else { low = middle }

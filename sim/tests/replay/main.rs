@@ -1,6 +1,7 @@
 //! The simulator, through its library: made-up jobs, their traces, real traces, and traces that are nonsense.
 
 mod baselines;
+mod corpus;
 mod fuzz;
 mod inference;
 
