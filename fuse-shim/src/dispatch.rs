@@ -13,6 +13,7 @@ use fuser::{
     ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
+use crate::interrupts::Wait;
 use crate::runner::{Answer, Runner};
 use crate::{
     BackingId, Call, DirPosition, Errno, Error, FileSystem, Kernel, Lock, NewMode, NewNode, SetAttr, convert,
@@ -44,7 +45,7 @@ impl<F: FileSystem> Dispatch<F> {
 
     fn make(&self, req: &Request, dir: INodeNo, name: &OsStr, node: NewNode, reply: ReplyEntry) {
         let name = convert::name(dir, name);
-        self.runner.run(req, reply, move |fs, call| fs.make(call, &name, &node), send_entry);
+        self.runner.run_as(Wait::Change, req, reply, move |fs, call| fs.make(call, &name, &node), send_entry);
     }
 
     fn xattr(&self, req: &Request, ino: INodeNo, name: Option<Box<[u8]>>, room: u32, reply: ReplyXattr) {
@@ -113,7 +114,13 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     ) {
         let (atime, mtime) = (atime.map(convert::set_time), mtime.map(convert::set_time));
         let change = SetAttr { handle: fh.map(|fh| fh.0), mode, uid, gid, size, atime, mtime };
-        self.runner.run(req, reply, move |fs, call| fs.set_attr(call, ino.0, &change), send_attr);
+        self.runner.run_as(
+            Wait::Change,
+            req,
+            reply,
+            move |fs, call| fs.set_attr(call, ino.0, &change),
+            send_attr,
+        );
     }
 
     fn access(&self, req: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
@@ -169,12 +176,12 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
 
     fn unlink(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(dir, name);
-        self.runner.run(req, reply, move |fs, call| fs.remove(call, &name, false), send_ok);
+        self.runner.run_as(Wait::Change, req, reply, move |fs, call| fs.remove(call, &name, false), send_ok);
     }
 
     fn rmdir(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(dir, name);
-        self.runner.run(req, reply, move |fs, call| fs.remove(call, &name, true), send_ok);
+        self.runner.run_as(Wait::Change, req, reply, move |fs, call| fs.remove(call, &name, true), send_ok);
     }
 
     fn rename(
@@ -189,7 +196,13 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         reply: ReplyEmpty,
     ) {
         let (from, to) = (convert::name(dir, name), convert::name(new_dir, new_name));
-        self.runner.run(req, reply, move |fs, call| fs.rename(call, &from, &to, flags.bits()), send_ok);
+        self.runner.run_as(
+            Wait::Change,
+            req,
+            reply,
+            move |fs, call| fs.rename(call, &from, &to, flags.bits()),
+            send_ok,
+        );
     }
 
     fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -205,7 +218,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
                 backing.into_raw();
             }
         };
-        self.runner.run(req, reply, move |fs, call| fs.open(call, ino.0, flags.0 as u32), send);
+        let wait = if flags.0 & libc::O_TRUNC == 0 { Wait::Answer } else { Wait::Change };
+        self.runner.run_as(wait, req, reply, move |fs, call| fs.open(call, ino.0, flags.0 as u32), send);
     }
 
     fn create(
@@ -226,7 +240,13 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
             let (attr, handle) = (convert::attr(&entry.attr), FileHandle(call.id));
             reply.created_with_ttls(&entry.attr_ttl, &entry.name_ttl, &attr, Generation(0), handle, served);
         };
-        self.runner.run(req, reply, move |fs, call| fs.create(call, &name, flags as u32, mode), send);
+        self.runner.run_as(
+            Wait::Change,
+            req,
+            reply,
+            move |fs, call| fs.create(call, &name, flags as u32, mode),
+            send,
+        );
     }
 
     fn read(
@@ -259,7 +279,13 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         let append = flags.0 & libc::O_APPEND != 0 && !kind.contains(WriteFlags::FUSE_WRITE_CACHE);
         let data = data.to_vec();
         let send = |reply: ReplyWrite, _: &Call, written| reply.written(written);
-        self.runner.run(req, reply, move |fs, call| fs.write(call, fh.0, offset, &data, append), send);
+        self.runner.run_as(
+            Wait::Change,
+            req,
+            reply,
+            move |fs, call| fs.write(call, fh.0, offset, &data, append),
+            send,
+        );
     }
 
     fn fallocate(
@@ -272,7 +298,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.runner.run(
+        self.runner.run_as(
+            Wait::Change,
             req,
             reply,
             move |fs, call| fs.allocate(call, fh.0, offset, len, mode as u32),
@@ -312,7 +339,7 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
             Err(Error::Os(Errno::WOULDBLOCK)) if wait => Err(Error::WouldWait),
             result => result,
         };
-        self.runner.run_interruptibly(req, reply, attempt, send_ok);
+        self.runner.run_as(Wait::Lock, req, reply, attempt, send_ok);
     }
 
     fn release(
@@ -400,7 +427,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         reply: ReplyEmpty,
     ) {
         let (name, value, flags) = (name.as_bytes().to_vec(), value.to_vec(), flags as u32);
-        self.runner.run(
+        self.runner.run_as(
+            Wait::Change,
             req,
             reply,
             move |fs, call| fs.set_xattr(call, ino.0, &name, Some(&value), flags),
@@ -410,7 +438,13 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
 
     fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.as_bytes().to_vec();
-        self.runner.run(req, reply, move |fs, call| fs.set_xattr(call, ino.0, &name, None, 0), send_ok);
+        self.runner.run_as(
+            Wait::Change,
+            req,
+            reply,
+            move |fs, call| fs.set_xattr(call, ino.0, &name, None, 0),
+            send_ok,
+        );
     }
 
     /// Python asks each file that it opens whether it is a terminal.

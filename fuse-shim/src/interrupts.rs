@@ -10,13 +10,34 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::Errno;
+
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
-/// A caller in another pid namespace cannot be examined, so any signal ends its wait after this long.
-const HIDDEN_CALLER_GRACE: Duration = Duration::from_secs(3);
+
+/// What a caller waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Answer,
+    /// It may still happen after an early answer, so the caller must not be led to repeat it.
+    Change,
+    /// Any signal ends this wait.
+    Lock,
+}
+
+impl Wait {
+    /// A caller in another pid namespace cannot be examined, so any signal ends its wait after this long.
+    fn hidden_caller_grace(self) -> Duration {
+        Duration::from_secs(if self == Wait::Change { 120 } else { 3 })
+    }
+
+    pub fn early_answer(self) -> Errno {
+        if self == Wait::Change { Errno::IO } else { Errno::INTR }
+    }
+}
 
 struct Waiting {
     thread: u32,
-    any_signal_ends_it: bool,
+    wait: Wait,
     interrupted: Option<Instant>,
     abort: Box<dyn FnOnce() + Send>,
 }
@@ -33,8 +54,8 @@ struct State {
 }
 
 impl Interrupts {
-    pub fn begin(&self, id: u64, thread: u32, any_signal_ends_it: bool, abort: Box<dyn FnOnce() + Send>) {
-        let waiting = Waiting { thread, any_signal_ends_it, interrupted: None, abort };
+    pub fn begin(&self, id: u64, thread: u32, wait: Wait, abort: Box<dyn FnOnce() + Send>) {
+        let waiting = Waiting { thread, wait, interrupted: None, abort };
         self.state.lock().waiting.insert(id, waiting);
     }
 
@@ -62,15 +83,17 @@ impl Interrupts {
         loop {
             let mut state = self.state.lock();
             let suspects: Vec<_> = (state.waiting.iter())
-                .filter_map(|(&id, w)| Some((id, w.thread, w.any_signal_ends_it, w.interrupted?)))
+                .filter_map(|(&id, w)| Some((id, w.thread, w.wait, w.interrupted?)))
                 .collect();
             if suspects.is_empty() {
                 state.watching = false;
                 return;
             }
             drop(state);
-            for (id, thread, any_signal_ends_it, since) in suspects {
-                if any_signal_ends_it || is_dying(thread).unwrap_or(since.elapsed() > HIDDEN_CALLER_GRACE) {
+            for (id, thread, wait, since) in suspects {
+                if wait == Wait::Lock
+                    || is_dying(thread).unwrap_or(since.elapsed() > wait.hidden_caller_grace())
+                {
                     let waiting = self.state.lock().waiting.remove(&id);
                     waiting.into_iter().for_each(|waiting| (waiting.abort)());
                 }

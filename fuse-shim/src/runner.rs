@@ -1,15 +1,19 @@
 //! Runs an operation at once where that needs no wait, and otherwise on the pool.
 
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use fuser::{Request, RequestId};
 use parking_lot::Mutex;
 
-use crate::interrupts::Interrupts;
+use crate::interrupts::{Interrupts, Wait};
 use crate::{Call, Errno, Error, FileSystem, Kernel, Pool, Result};
 
 /// One for each caller that waits for the source. Further callers queue.
 const MAX_WAITING_THREADS: usize = 1024;
+/// Time enough for each thread that has read a request to say which.
+const FIRST_REQUESTS_TIME: Duration = Duration::from_millis(100);
 /// Marks the id of a request that the kernel sends a second time.
 const RESENT: u64 = 1 << 63;
 
@@ -35,8 +39,11 @@ pub(crate) struct Runner<F> {
     fs: Arc<F>,
     kernel: Arc<Kernel>,
     pool: Pool,
+    /// Apart, so that a lock's holder never queues behind those who wait for it.
+    lock_pool: Pool,
     interrupts: Arc<Interrupts>,
     lost_requests_failed: Once,
+    first_request: AtomicU64,
 }
 
 impl<F: FileSystem> Runner<F> {
@@ -45,8 +52,26 @@ impl<F: FileSystem> Runner<F> {
         if !has_lost_requests {
             lost_requests_failed.call_once(|| ());
         }
-        let pool = Pool::new("demand", MAX_WAITING_THREADS);
-        Runner { fs, kernel, pool, interrupts: Arc::default(), lost_requests_failed }
+        Runner {
+            fs,
+            kernel,
+            pool: Pool::new("demand", MAX_WAITING_THREADS),
+            lock_pool: Pool::new("lock", MAX_WAITING_THREADS),
+            interrupts: Arc::default(),
+            lost_requests_failed,
+            first_request: u64::MAX.into(),
+        }
+    }
+
+    /// The requests that a dead server had read lie before the first that any of our threads has.
+    fn fail_lost_requests(&self, request: u64) {
+        if !self.lost_requests_failed.is_completed() {
+            self.first_request.fetch_min(request, SeqCst);
+            self.lost_requests_failed.call_once(|| {
+                std::thread::sleep(FIRST_REQUESTS_TIME);
+                self.kernel.fail_requests_before(self.first_request.load(SeqCst));
+            });
+        }
     }
 
     pub fn interrupt(&self, request: RequestId) -> bool {
@@ -60,25 +85,14 @@ impl<F: FileSystem> Runner<F> {
         work: impl Fn(&F, &Call) -> Result<T> + Send + 'static,
         send: impl FnOnce(R, &Call, T) + Send + 'static,
     ) {
-        self.start(req, reply, false, work, send);
+        self.run_as(Wait::Answer, req, reply, work, send);
     }
 
-    /// As `run`, for a wait that any signal may end.
-    pub fn run_interruptibly<R: Answer, T>(
+    pub fn run_as<R: Answer, T>(
         &self,
+        wait: Wait,
         req: &Request,
         reply: R,
-        work: impl Fn(&F, &Call) -> Result<T> + Send + 'static,
-        send: impl FnOnce(R, &Call, T) + Send + 'static,
-    ) {
-        self.start(req, reply, true, work, send);
-    }
-
-    fn start<R: Answer, T>(
-        &self,
-        req: &Request,
-        reply: R,
-        any_signal_ends_it: bool,
         work: impl Fn(&F, &Call) -> Result<T> + Send + 'static,
         send: impl FnOnce(R, &Call, T) + Send + 'static,
     ) {
@@ -90,7 +104,7 @@ impl<F: FileSystem> Runner<F> {
             resent: req.request_id().0 & RESENT != 0,
             can_wait: false,
         };
-        self.lost_requests_failed.call_once(|| self.kernel.fail_requests_before(call.id));
+        self.fail_lost_requests(call.id);
         match work(&self.fs, &call) {
             Ok(value) => return send(reply, &call, value),
             Err(Error::Os(errno)) => return reply.fail(errno),
@@ -99,10 +113,12 @@ impl<F: FileSystem> Runner<F> {
 
         let reply = Arc::new(Mutex::new(Some(reply)));
         let aborted = reply.clone();
-        let abort = move || aborted.lock().take().into_iter().for_each(|reply| reply.fail(Errno::INTR));
-        self.interrupts.begin(call.id, call.thread, any_signal_ends_it, Box::new(abort));
+        let abort =
+            move || aborted.lock().take().into_iter().for_each(|reply| reply.fail(wait.early_answer()));
+        self.interrupts.begin(call.id, call.thread, wait, Box::new(abort));
         let (fs, interrupts) = (self.fs.clone(), self.interrupts.clone());
-        let queued = self.pool.spawn(move || {
+        let pool = if wait == Wait::Lock { &self.lock_pool } else { &self.pool };
+        let queued = pool.spawn(move || {
             let mut result = Err(Error::WouldWait);
             while matches!(result, Err(Error::WouldWait)) && interrupts.is_waiting(call.id) {
                 result = work(&fs, &call);

@@ -69,8 +69,8 @@ enum HandleRecord {
 pub struct Handles {
     files: HashMap<HandleId, Arc<Handle>>,
     inodes: HashMap<Ino, Inode>,
-    /// Each open directory's listing, as it was when its reader began.
-    pub listings: HashMap<HandleId, Arc<[FileId]>>,
+    /// Each open directory, and its listing as it was when its reader began.
+    pub listings: HashMap<HandleId, (FileId, Arc<[FileId]>)>,
     /// By name rather than by inode, so that they hold across versions.
     locks: HashMap<FileId, Vec<(HandleId, Lock)>>,
     journal: Journal<HandleRecord>,
@@ -186,6 +186,7 @@ impl Handles {
     /// False if another handle's lock is in the way. As on Linux, the old lock is given up even then.
     pub fn lock(&mut self, id: HandleId, lock: Lock) -> Result<bool> {
         let file = self.get(id)?.0.file();
+        let had_lock = self.lock_of(file, id).is_some();
         self.unlock(file, id);
         let conflicts = |&(_, held): &(HandleId, Lock)| held == Lock::Exclusive || lock == Lock::Exclusive;
         let is_free =
@@ -193,14 +194,18 @@ impl Handles {
         if is_free && lock != Lock::None {
             self.locks.entry(file).or_default().push((id, lock));
         }
-        self.save(id);
+        if is_free || had_lock {
+            self.save(id);
+        }
         Ok(is_free)
+    }
+
+    fn lock_of(&self, file: FileId, id: HandleId) -> Option<Lock> {
+        self.locks.get(&file)?.iter().find(|(holder, _)| *holder == id).map(|&(_, lock)| lock)
     }
 
     fn record_of(&self, id: HandleId) -> Option<HandleRecord> {
         let (handle, inode) = self.get(id).ok()?;
-        let lock =
-            self.locks.get(&handle.file()).and_then(|held| held.iter().find(|(holder, _)| *holder == id));
         Some(HandleRecord::Open(SavedHandle {
             id,
             ino: handle.ino,
@@ -214,7 +219,7 @@ impl Handles {
             backing: inode.backing.map(|BackingId(id)| id),
             is_live: inode.reading.is_none(),
             is_settled: inode.reading.as_ref().is_some_and(|reading| reading.object.is_settled),
-            lock: lock.map(|&(_, lock)| lock == Lock::Exclusive),
+            lock: self.lock_of(handle.file(), id).map(|lock| lock == Lock::Exclusive),
         }))
     }
 

@@ -138,7 +138,7 @@ impl State {
             Some(_) => self.renew(id),
             None => {}
         }
-        if self.names.attr(id).is_some_and(|before| Version::of(&before) != version) {
+        if self.names.attr(id).map_or(self.names.is_inherited(id), |before| Version::of(&before) != version) {
             self.defer(Deferred::ForgetAttrs(ino));
         }
         self.names.set_attr(id, attr, asked.tick);

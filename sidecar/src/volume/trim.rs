@@ -40,10 +40,7 @@ impl State {
                 break;
             }
             // A reader in the middle of a listing must miss none of it.
-            let is_being_read = |ids: &std::sync::Arc<[FileId]>| {
-                ids.iter().take(64).any(|&id| self.names.parent(id) == Some(dir))
-            };
-            if !self.handles.listings.values().any(is_being_read) {
+            if !self.handles.listings.values().any(|&(read, _)| read == dir) {
                 dropped += ids.len();
                 self.names.drop_listing(dir);
                 ids.into_iter().for_each(|id| self.forget(id));

@@ -50,13 +50,15 @@ fn overwritten_with_the_same_size() {
     shows_after_the_ttl(|site, name, size| overwrite(site, name, &bytes(2, size)));
 }
 
+fn overwrite_and_put_the_mtime_back(site: &Site, name: &str, size: usize) {
+    let mtime = fs::metadata(site.behind(name)).unwrap().modified().unwrap();
+    overwrite(site, name, &bytes(2, size));
+    File::open(site.behind(name)).unwrap().set_modified(mtime).unwrap();
+}
+
 #[test]
 fn overwritten_with_its_mtime_put_back() {
-    shows_after_the_ttl(|site, name, size| {
-        let mtime = fs::metadata(site.behind(name)).unwrap().modified().unwrap();
-        overwrite(site, name, &bytes(2, size));
-        File::open(site.behind(name)).unwrap().set_modified(mtime).unwrap();
-    });
+    shows_after_the_ttl(overwrite_and_put_the_mtime_back);
 }
 
 #[test]
@@ -166,6 +168,25 @@ fn a_local_source_shows_changes_before_the_ttl() {
 }
 
 #[test]
+fn a_small_file_that_grows_while_its_fetch_waits_for_a_limit_is_not_cut() {
+    let site = Site::slow(Behaviour { attribute_cache: Duration::from_secs(60), ..Behaviour::default() });
+    site.put("first", &bytes(0, 100_000));
+    site.put("file", &bytes(1, 100_000));
+    let mount = site.mount(&["--max-bandwidth", "50KB/s"]);
+    mount.check("first", 0, 100_000);
+    let (path, opens) = (mount.path("file"), site.nas().counters().opens);
+    let reader = thread::spawn(|| fs::read(path));
+    eventually("the fetch has begun", || site.nas().counters().opens > opens);
+    overwrite(&site, "file", &bytes(2, 120_000));
+    let read = reader.join().unwrap().unwrap();
+    assert!(
+        read == bytes(1, 100_000) || read == bytes(2, 120_000),
+        "{} bytes of neither version",
+        read.len()
+    );
+}
+
+#[test]
 fn a_file_overwritten_in_mid_fetch_is_not_mixed() {
     for (size, pause) in [(900_000, 400_000), (LARGE, 400_000), (LARGE, 2 * MIB as u64)] {
         for site in
@@ -188,6 +209,35 @@ fn a_file_overwritten_in_mid_fetch_is_not_mixed() {
             site.outwait(TTL);
             mount.check("file", 2, size);
         }
+    }
+}
+
+#[test]
+fn a_chmod_through_the_mount_does_not_blind_a_handle_to_later_changes() {
+    const SIZE: usize = 24 * MIB;
+    let site = Site::remote();
+    site.put("file", &bytes(1, SIZE));
+    let mount = site.mount(&["--cache-size", "4MiB", "--memory", "4MiB"]);
+    let (handle, mut page) = (File::open(mount.path("file")).unwrap(), [0; 4096]);
+    fs::set_permissions(mount.path("file"), fs::Permissions::from_mode(0o600)).unwrap();
+    handle.read_exact_at(&mut page, 10 * MIB as u64).unwrap();
+    site.outwait(Duration::ZERO);
+    overwrite_and_put_the_mtime_back(&site, "file", SIZE);
+    assert_eq!(errno(handle.read_exact_at(&mut page, 20 * MIB as u64)), libc::ESTALE);
+}
+
+#[test]
+fn a_reader_that_comes_after_the_last_writer_keeps_its_version() {
+    for site in both_ways(Site::remote) {
+        site.put("file", &bytes(1, SMALL));
+        let mount = site.mount(&[]);
+        let writer = File::options().write(true).open(mount.path("file")).unwrap();
+        let _beside_the_writer = File::open(mount.path("file")).unwrap();
+        drop(writer);
+        site.outwait(TTL);
+        let reader = File::open(mount.path("file")).unwrap();
+        overwrite(&site, "file", &bytes(2, SMALL));
+        assert_same(&read_all(&reader).unwrap(), &bytes(1, SMALL), "file");
     }
 }
 

@@ -83,10 +83,15 @@ fn rewinddir_shows_what_was_added() {
 #[test]
 fn removing_files_while_listing_skips_none() {
     let site = Site::remote();
-    site.dataset("many", 1200, 0);
-    let mount = site.mount(&[]);
-    for entry in fs::read_dir(mount.path("many")).unwrap() {
+    site.dataset("many", 1500, 0);
+    site.dataset("other", 1500, 0);
+    let mount = site.mount(&["--max-files", "2000"]);
+    for (i, entry) in fs::read_dir(mount.path("many")).unwrap().enumerate() {
         fs::remove_file(entry.unwrap().path()).unwrap();
+        if i == 100 {
+            // This crowds the table of names.
+            assert_eq!(names(mount.path("other")).len(), 1500);
+        }
     }
     fs::remove_dir(mount.path("many")).unwrap();
 }

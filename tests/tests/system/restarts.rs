@@ -81,6 +81,19 @@ fn a_write_just_before_the_kill_is_not_undone_by_the_cache() {
 }
 
 #[test]
+fn a_version_first_seen_after_a_restart_shows_its_own_size() {
+    for site in both_ways(|| Site::slow(Behaviour::default())) {
+        site.put("file", &bytes(1, 100));
+        let mount = site.mount(&[]);
+        assert_eq!(fs::metadata(mount.path("file")).unwrap().len(), 100);
+        restart(&mount);
+        site.put("file", &bytes(2, 200));
+        let handle = File::open(mount.path("file")).unwrap();
+        assert_same(&Mapping::new(&handle, false).unwrap().read().unwrap(), &bytes(2, 200), "file");
+    }
+}
+
+#[test]
 fn a_handle_does_not_switch_versions_across_a_restart() {
     const SIZE: usize = 24 * MIB;
     for site in both_ways(|| Site::slow(Behaviour::default())) {

@@ -7,17 +7,14 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use bytes::Bytes;
-use foreread_fuse_shim::{Attr, Errno, Result};
-use foreread_predictor::FileId;
+use foreread_fuse_shim::{Errno, Result};
 use rustix::fs::{Advice, OFlags};
 
 use super::Reading;
 use crate::volume::Volume;
 use crate::volume::cache::{chunk_count, chunk_range};
-use crate::volume::namespace::Subject;
 use crate::volume::requests::is_stale;
-use crate::volume::source::{Actor, Freshness, SourceFile, Traffic, ask_for, read_at};
-use crate::volume::version::Version;
+use crate::volume::source::{Actor, Freshness, SourceFile, Traffic, ask_for, drop_pages, read_at};
 
 /// How many chunks may wait for each slot before read-ahead is left out.
 const QUEUED_PER_SLOT: usize = 4;
@@ -30,30 +27,8 @@ pub enum Check {
     WithRead,
 }
 
-/// Lasts while the mount moves a file's name or ctime. Dropping it takes the state's lock.
-#[must_use]
-pub struct Moving<'a>(&'a Volume, FileId);
-
-impl Drop for Moving<'_> {
-    fn drop(&mut self) {
-        self.0.state().names.changes.end(Subject::Moorings(self.1));
-    }
-}
-
-impl Reading {
-    /// From now on it reads through this descriptor, whatever becomes of the file's name and ctime.
-    pub fn hold_on_to(&self, source: Arc<SourceFile>) {
-        let _ = self.kept_source.set(source);
-    }
-
-    fn is_version(&self, attr: &Attr) -> bool {
-        let (theirs, ours) = (Version::of(attr), self.object.version);
-        theirs == ours || (self.kept_source.get().is_some() && theirs.has_same_content(&ours))
-    }
-}
-
 impl Volume {
-    fn source_of(&self, actor: &Actor, reading: &Reading) -> Result<Arc<SourceFile>> {
+    pub(super) fn source_of(&self, actor: &Actor, reading: &Reading) -> Result<Arc<SourceFile>> {
         let descriptors = &self.transfers.descriptors;
         if let Some(source) = reading.kept_source.get().cloned().or_else(|| descriptors.source(reading.key)) {
             return Ok(source);
@@ -65,37 +40,6 @@ impl Volume {
         }
         descriptors.keep_source(reading.key, source.clone());
         Ok(source)
-    }
-
-    /// Call it before the mount moves a file's name or its ctime, so that its open handles can read on.
-    /// An open that comes too late for this sees the move, and looks after itself.
-    pub(in crate::volume) fn keep_readable(&self, actor: &Actor, file: FileId) -> Moving<'_> {
-        self.state().names.changes.begin(Subject::Moorings(file));
-        self.keep_sources(actor, file);
-        Moving(self, file)
-    }
-
-    fn keep_sources(&self, actor: &Actor, file: FileId) {
-        let state = self.state();
-        let Some(inode) = state.handles.inode(state.names.ino(file)) else { return };
-        let (reading, handles) = (inode.reading.clone(), inode.handles.clone());
-        drop(state);
-        let Some(reading) = reading else {
-            return handles.iter().for_each(|handle| drop(self.live_source(handle)));
-        };
-        let reader = Actor {
-            user: handles.first().map_or(&actor.user, |first| &first.user).clone(),
-            lane: actor.lane,
-        };
-        if !reading.object.is_whole()
-            && let Ok(source) = self.source_of(&reader, &reading)
-            && let Ok(attr) = self.source.on_file(&reader, &source, Traffic::Operation, |fd| {
-                self.source.tree.stat_after_read(fd, Freshness::FromServer)
-            })
-            && reading.is_version(&attr)
-        {
-            reading.hold_on_to(source);
-        }
     }
 
     /// ESTALE if the source no longer has this version.
@@ -122,7 +66,7 @@ impl Volume {
             let is_good =
                 ((was_unchanged && took < 2 * round_trip) || is_unchanged(fd)?) && bytes.len() as u64 == len;
             if check == Check::AfterRead {
-                let _ = rustix::fs::fadvise(fd, range.start, len.try_into().ok(), Advice::DontNeed);
+                drop_pages(fd, range.start, len);
             }
             Ok(is_good.then_some((bytes, took)))
         });

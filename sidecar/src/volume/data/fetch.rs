@@ -13,13 +13,15 @@ use crate::volume::Volume;
 use crate::volume::cache::{Body, CHUNK, DiskCopy, Object};
 use crate::volume::plan::Message;
 use crate::volume::requests::Asked;
-use crate::volume::source::{Actor, Freshness, Lane, ONE_REQUEST, SourceFile, Traffic, ask_for, read_at};
+use crate::volume::source::{
+    Actor, Freshness, Lane, ONE_REQUEST, SourceFile, Traffic, ask_for, drop_pages, read_at,
+};
 use crate::volume::version::Version;
 
 /// A file that changes under this many fetches in a row is not cached.
 const ATTEMPTS: u32 = 3;
 /// The requests of a small file go out together, so a writer elsewhere can come between them only if some
-/// are held up. After a read this slow, the server is asked whether one did.
+/// are held up. After a read this slow, or this long after the open, the server is asked whether one did.
 const SLOW_READ: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,7 +90,7 @@ impl Volume {
     fn fetch_from_source(&self, actor: &Actor, file: FileId, purpose: Purpose) -> Result<Option<Fetched>> {
         for _ in 0..ATTEMPTS {
             let (source, attr, asked) = self.open_source(actor, file, OFlags::RDONLY)?;
-            let version = Version::of(&attr);
+            let (version, opened) = (Version::of(&attr), Instant::now());
             let mut state = self.state();
             state.record(file, &attr, &asked)?;
             let is_same =
@@ -104,9 +106,13 @@ impl Volume {
             if !object.is_small() {
                 return Ok(Some(Fetched { object, source: Some(source), bytes: Some(0) }));
             }
-            match self.read_whole(actor, &source, version) {
+            match self.read_whole(actor, &source, version, opened) {
                 Ok(Some((bytes, took))) => {
                     self.note_fetched(actor, file, version.size, asked.took + took);
+                    // The pages of a file that only passes through RAM may yet save the next epoch a transfer.
+                    if object.disk_copy().is_some() {
+                        drop_pages(&source.fd, 0, version.size);
+                    }
                     self.keep_chunk(file, &object, 0, &bytes);
                     return Ok(Some(Fetched { object, source: Some(source), bytes: Some(version.size) }));
                 }
@@ -126,6 +132,7 @@ impl Volume {
         actor: &Actor,
         source: &SourceFile,
         version: Version,
+        opened: Instant,
     ) -> Result<Option<(Bytes, Duration)>> {
         Ok(self.source.on_file(actor, source, Traffic::Read(version.size), |fd| {
             let (start, is_one_request) = (Instant::now(), version.size <= ONE_REQUEST);
@@ -134,7 +141,7 @@ impl Volume {
             }
             let bytes = read_at(fd, 0, version.size as usize)?;
             let (took, is_short) = (start.elapsed(), bytes.len() as u64 != version.size);
-            let is_suspect = is_short || (!is_one_request && took > SLOW_READ);
+            let is_suspect = is_short || start - opened > SLOW_READ || (!is_one_request && took > SLOW_READ);
             let after = self
                 .source
                 .tree

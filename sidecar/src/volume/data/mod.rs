@@ -6,10 +6,11 @@
 mod chunks;
 mod descriptors;
 mod fetch;
+mod moves;
 mod read;
 mod streams;
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicI64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -17,9 +18,9 @@ use foreread_fuse_shim::Pool;
 use foreread_predictor::FileId;
 use parking_lot::Mutex;
 
-pub use chunks::Moving;
 pub use descriptors::descriptor_share;
 pub use fetch::Purpose;
+pub use moves::Moving;
 
 use super::cache::{CHUNK, Object};
 use super::flights::Flights;
@@ -53,6 +54,9 @@ pub struct Reading {
     descriptors: Arc<Descriptors>,
     /// Opened before the mount itself moved the file's name or ctime.
     kept_source: OnceLock<Arc<SourceFile>>,
+    /// How many such moves are under way, and the ctime that the last one left.
+    moves: AtomicUsize,
+    moved_ctime: AtomicI64,
     streams: Mutex<Streams>,
 }
 
@@ -82,6 +86,8 @@ impl Transfers {
         source.into_iter().for_each(|source| descriptors.keep_source(key, source));
         Arc::new(Reading {
             file,
+            moves: 0.into(),
+            moved_ctime: object.version.ctime.into(),
             object,
             key,
             descriptors,

@@ -1,6 +1,7 @@
 //! What was changed through the mount lately. An answer from the source that was asked for before such a
 //! change must not pass for current after it.
 
+use foreread_fuse_shim::{Attr, FileType};
 use foreread_predictor::FileId;
 use lru::LruCache;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -36,11 +37,18 @@ pub struct Changes {
     latest: LruCache<Subject, Moment>,
     /// By the source's inode number, which hard links share: when, and under which name.
     by_inode: LruCache<u64, (Tick, FileId)>,
+    /// The latest change that `by_inode` had no room for.
+    forgotten: Tick,
 }
 
 impl Default for Changes {
     fn default() -> Self {
-        Changes { now: Moment::default(), latest: bounded(REMEMBERED), by_inode: bounded(REMEMBERED) }
+        Changes {
+            now: Moment::default(),
+            latest: bounded(REMEMBERED),
+            by_inode: bounded(REMEMBERED),
+            forgotten: Tick::NEVER,
+        }
     }
 }
 
@@ -67,14 +75,33 @@ impl Changes {
         let has_other_changer =
             self.by_inode.peek(&source_ino).is_some_and(|&(_, other)| Some(other) != through);
         let through = through.filter(|_| !has_other_changer).unwrap_or(FileId(u32::MAX));
-        self.by_inode.put(source_ino, (tick, through));
+        if let Some((other, (changed, _))) = self.by_inode.push(source_ino, (tick, through))
+            && other != source_ino
+        {
+            self.forgotten = self.forgotten.max(changed);
+        }
     }
 
-    pub fn under_another_name(&self, source_ino: u64, file: FileId, checked: Tick) -> bool {
-        !self.by_inode.is_empty()
-            && self
-                .by_inode
-                .peek(&source_ino)
-                .is_some_and(|&(tick, through)| through != file && tick >= checked)
+    /// Whether the file may have been changed under another of its names since it was `checked`.
+    pub fn under_another_name(&self, attr: &Attr, file: FileId, checked: Tick) -> bool {
+        let is_linked = attr.nlink > 1 && !FileType::from_raw_mode(attr.mode).is_dir();
+        let is_noted = |&(tick, through): &(Tick, FileId)| through != file && tick >= checked;
+        (is_linked && self.forgotten >= checked)
+            || (!self.by_inode.is_empty() && self.by_inode.peek(&attr.ino).is_some_and(is_noted))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::volume::clock::Clock;
+
+    #[test]
+    fn a_write_through_one_link_outdates_the_others_however_much_follows() {
+        let (mut changes, tick) = (Changes::default(), Clock::new(None).tick());
+        let linked = Attr { ino: 0, mode: libc::S_IFREG, nlink: 2, ..Attr::default() };
+        (0..=REMEMBERED as u64).for_each(|ino| changes.note_inode(ino, tick, Some(FileId(1))));
+        assert!(changes.under_another_name(&linked, FileId(2), tick));
+        assert!(!changes.under_another_name(&Attr { nlink: 1, ..linked }, FileId(2), tick));
     }
 }

@@ -37,6 +37,8 @@ const KINDS: [Kind; 4] = [Kind::File, Kind::Dir, Kind::Symlink, Kind::Other];
 /// The kernel may hold this name.
 const SHOWN: u8 = 1;
 const PINNED: u8 = 2;
+/// An earlier server showed it, with attributes that this one does not know.
+const INHERITED: u8 = 4;
 
 #[derive(Serialize, Deserialize)]
 pub enum NameRecord {
@@ -123,7 +125,7 @@ impl Namespace {
                 NameRecord::Shown { id, generation, parent, kind, name } => {
                     let kind = KINDS[usize::from(kind) % KINDS.len()];
                     self.names.insert(FileId(id), FileId(parent), &name, kind);
-                    self.set_node(FileId(id), Node::new(generation), SHOWN);
+                    self.set_node(FileId(id), Node::new(generation), SHOWN | INHERITED);
                     self.generation = self.generation.max(generation);
                 }
                 NameRecord::Removed { id } => self.names.remove(FileId(id)),
@@ -288,6 +290,10 @@ impl Namespace {
         self.has_flag(id, SHOWN)
     }
 
+    pub fn is_inherited(&self, id: FileId) -> bool {
+        self.has_flag(id, INHERITED)
+    }
+
     pub fn is_pinned(&self, id: FileId) -> bool {
         self.has_flag(id, PINNED)
     }
@@ -307,7 +313,7 @@ impl Namespace {
     pub fn fresh_attr(&self, id: FileId) -> Option<(Attr, Duration)> {
         let (checked, attr) = (self.checked(id), self.attr(id)?);
         let remaining = self.clock.remaining(checked)?;
-        (!self.changes.under_another_name(attr.ino, id, checked)).then_some((attr, remaining))
+        (!self.changes.under_another_name(&attr, id, checked)).then_some((attr, remaining))
     }
 
     pub fn checked(&self, id: FileId) -> Tick {

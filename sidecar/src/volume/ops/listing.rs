@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreread_fuse_shim::{Attr, Call, DirEntry, DirPosition, Entry, Errno, FileType, Ino, Result};
+use foreread_fuse_shim::{Attr, Call, DirEntry, DirPosition, Entry, Errno, Error, FileType, Ino, Result};
 use foreread_predictor::{Event, FileId, Kind, ListedEntry, Reader};
 
 use super::lookup::uncached;
@@ -137,7 +137,8 @@ impl Volume {
         let state = self.state();
         // To its reader, a directory that was removed is empty.
         let dir = state.names.resolve(ino).map_err(|_| Errno::NOENT)?;
-        let begun = state.handles.listings.get(&at.handle).filter(|_| at.offset > 0).cloned();
+        let begun =
+            state.handles.listings.get(&at.handle).filter(|_| at.offset > 0).map(|(_, ids)| ids.clone());
         drop(state);
         let ids = begun.map_or_else(|| self.begin_listing(call, dir, at.handle), Ok)?;
 
@@ -169,7 +170,11 @@ impl Volume {
         self.note_step(&mut self.state(), call, &actor, Chore::List, dir);
         let ids = fresh.map_or_else(|| self.list(&actor, dir), Ok)?;
         let mut state = self.state();
-        state.handles.listings.insert(handle, ids.clone());
+        if state.names.is_dir(dir) && state.names.latest_listing(dir).is_none() {
+            // A trim came in between.
+            return Err(Error::WouldWait);
+        }
+        state.handles.listings.insert(handle, (dir, ids.clone()));
         state.names.dir_mut(dir).used = self.clock.tick();
         self.mailbox.tell(Event::Listed { dir, reader: Reader { thread: call.thread, user: actor.user.id } });
         Ok(ids)

@@ -40,6 +40,14 @@ pub struct Refusal {
     ino: Ino,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    First,
+    Repeat,
+    /// A repeat that may share whatever its inode reads.
+    Joining,
+}
+
 /// A version that a handle can read.
 struct Readable {
     object: Arc<Object>,
@@ -81,7 +89,11 @@ impl Volume {
         let state = self.state();
         let refusal =
             state.memos.refusals.peek(&key).copied().filter(|refusal| refusal.at.elapsed() < RETRY_TIME);
-        let joins = refusal.is_some_and(|refusal| state.may_join(call, ino, refusal));
+        let attempt = match refusal {
+            None => Attempt::First,
+            Some(refusal) if state.may_join(call, ino, refusal) => Attempt::Joining,
+            Some(_) => Attempt::Repeat,
+        };
         // The name may have had yet another inode since the kernel looked it up again.
         let is_just_looked_up = refusal.is_some_and(|refusal| refusal.ino != ino);
         let is_known = state.names.resolve(ino).is_ok()
@@ -92,8 +104,8 @@ impl Volume {
             () if is_known && handle.writes() => {
                 call.may_wait().and_then(|()| self.open_live(&actor, handle)).map(|()| None)
             }
-            () if is_known => self.open_to_read(call, &actor, handle, joins),
-            () if joins => self.reopen(&actor, handle),
+            () if is_known => self.open_to_read(call, &actor, handle, attempt),
+            () if attempt == Attempt::Joining => self.reopen(&actor, handle),
             () => Err(Errno::STALE.into()),
         };
         match &opened {
@@ -124,7 +136,7 @@ impl Volume {
         call: &Call,
         actor: &Actor,
         mut handle: Handle,
-        joins: bool,
+        attempt: Attempt,
     ) -> Result<Option<BackingId>> {
         let (start, ino, file) = (Instant::now(), handle.ino, handle.file());
         if handle.flags.contains(TO_EXECUTE) && self.source.users.acts_as_callers {
@@ -134,8 +146,23 @@ impl Volume {
         if is_live() {
             call.may_wait()?;
             self.await_release(ino);
-            if is_live() {
-                return self.open_live(actor, handle).map(|()| None);
+            let mut state = self.state();
+            match state.handles.inode(ino).filter(|inode| inode.reading.is_none()) {
+                // Its writers have gone, so this reader is owed one version.
+                Some(inode)
+                    if inode.writers == 0
+                        && attempt == Attempt::First
+                        && state.names.resolve(ino).is_ok() =>
+                {
+                    state.doubt(file);
+                    state.renew(file);
+                    return Err(Errno::STALE.into());
+                }
+                Some(_) => {
+                    drop(state);
+                    return self.open_live(actor, handle).map(|()| None);
+                }
+                None => {}
             }
         }
 
@@ -164,7 +191,7 @@ impl Volume {
             }
         };
         let opened = readable.and_then(|readable| match readable {
-            Some(readable) => self.attach(call, handle, readable, joins, began),
+            Some(readable) => self.attach(call, handle, readable, attempt, began),
             // It changes faster than it can be read whole.
             None => self
                 .open_live(actor, Handle { reader: None, ..handle })
@@ -236,7 +263,7 @@ impl Volume {
         call: &Call,
         handle: Handle,
         readable: Readable,
-        joins: bool,
+        attempt: Attempt,
         began: Moment,
     ) -> Result<Option<BackingId>> {
         let Readable { object, sound_copy, source } = readable;
@@ -256,7 +283,10 @@ impl Volume {
         let is_named = state.names.resolve(ino).is_ok();
         match state.handles.inode_mut(ino) {
             Some(inode) => match inode.reading.as_ref().map(|old| old.object.clone()) {
-                Some(old) if !joins && !can_share(&old, inode.backing, &object, sound_copy.is_some()) => {
+                Some(old)
+                    if attempt != Attempt::Joining
+                        && !can_share(&old, inode.backing, &object, sound_copy.is_some()) =>
+                {
                     is_named.then(|| state.renew(file));
                     return Err(Errno::STALE.into());
                 }

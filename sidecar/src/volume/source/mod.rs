@@ -135,6 +135,11 @@ pub fn ask_for(fd: &OwnedFd, offset: u64, len: u64) {
     }
 }
 
+/// Frees the source's own copy of a range in RAM.
+pub fn drop_pages(fd: &OwnedFd, offset: u64, len: u64) {
+    let _ = rustix::fs::fadvise(fd, offset, NonZeroU64::new(len), Advice::DontNeed);
+}
+
 /// Reads `len` bytes, or up to the end of the file.
 pub fn read_at(fd: impl AsFd, offset: u64, len: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::with_capacity(len);
