@@ -12,8 +12,8 @@ use crate::streams::Streams;
 use crate::tree::Tree;
 use crate::world::World;
 use crate::{
-    Action, Answer, EpochReport, Event, FileId, Hint, Learned, Outcome, Placement, PlanReport, Settings,
-    Task, Time, UserId,
+    Action, Answer, EpochReport, Event, FileId, Hint, Learned, Outcome, Placement, PlanReport, Served,
+    Settings, Task, Time, UserId,
 };
 
 pub struct Engine {
@@ -48,6 +48,9 @@ impl Engine {
                 let is_named = world.tree.parent(file).is_some();
                 let owner = if is_named { streams.open(world, reader.user, &open) } else { NOBODY };
                 world.store.opened(file, owner);
+                if served == Served::Miss {
+                    world.fetches.note_miss();
+                }
             }
             Event::Close { file, waited, .. } => {
                 world.store.closed(file);

@@ -14,6 +14,9 @@ use crate::{Action, FileId, Outcome, Time};
 const MIN_LIMIT: f64 = 16.0;
 /// Fetches that take this many times the best average are queueing.
 const QUEUEING: f64 = 4.0;
+/// The same for this many fetches after a miss, when readers wait in that queue too.
+const QUEUEING_BESIDE_MISSES: f64 = 1.5;
+const FETCHES_BESIDE_A_MISS: u32 = 128;
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
@@ -25,6 +28,7 @@ pub struct Fetches {
     /// In seconds: a moving average, and its lowest value.
     latency: Option<f64>,
     best_latency: f64,
+    beside_miss: u32,
     backoff: Duration,
     paused_until: Option<Time>,
 }
@@ -45,6 +49,7 @@ impl Fetches {
             limit: max.into(),
             latency: None,
             best_latency: f64::INFINITY,
+            beside_miss: 0,
             backoff: Duration::ZERO,
             paused_until: None,
         }
@@ -104,11 +109,17 @@ impl Fetches {
         self.in_flight.remove(&key(action))?
     }
 
+    pub fn note_miss(&mut self) {
+        self.beside_miss = FETCHES_BESIDE_A_MISS;
+    }
+
     fn adapt(&mut self, took: f64) {
+        let queueing = if self.beside_miss > 0 { QUEUEING_BESIDE_MISSES } else { QUEUEING };
+        self.beside_miss = self.beside_miss.saturating_sub(1);
         let latency = self.latency.map_or(took, |mean| mean + (took - mean) / 32.0);
         self.latency = Some(latency);
         self.best_latency = self.best_latency.min(latency).max(1e-4);
-        if latency <= QUEUEING * self.best_latency {
+        if latency <= queueing * self.best_latency {
             self.limit += 0.5;
         } else if self.limit > MIN_LIMIT {
             self.limit -= 0.5;

@@ -354,6 +354,8 @@ impl Pass {
     /// Claims the most urgent file, up to `lookahead` files past the frontiers of all lanes together.
     pub fn claim_next(&mut self, lookahead: u32, owner: Owner, store: &mut Store) -> Option<FileId> {
         let reach = lookahead.div_ceil(self.lanes.len() as u32);
+        // More would push out files that this epoch has yet to read.
+        self.urgent.truncate(lookahead as usize);
         loop {
             let position = match self.urgent.pop_front() {
                 Some(position) => position,

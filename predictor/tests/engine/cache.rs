@@ -141,3 +141,13 @@ fn prefetch_backs_off_while_the_source_fails() {
     let counts = mount.read(&opens[6000..]);
     assert_misses(&mount, counts, 0);
 }
+
+#[test]
+fn misses_do_not_flush_a_cache_of_a_few_files() {
+    let mut mount = Mount::new(8, 0);
+    let files = mount.image_folder("train", 40, 1);
+    let mut loader = Loader { workers: 1, batch_size: 1, ..Loader::default() };
+    // The third seed is not the one foreseen, so that epoch begins with misses.
+    let epochs = [0, 1, 42].map(|seed| mount.read(&loader.epoch(&torch(&files, seed))));
+    assert!(epochs[2].fetches + epochs[2].misses <= 38, "{epochs:?}");
+}

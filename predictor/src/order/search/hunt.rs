@@ -135,6 +135,8 @@ impl Hunt {
             }
             Hunt::Later { .. } => f64::from(n) * SECONDS_PER_SKIP + prefixes(MAX_DEPTH),
             Hunt::Shuffles { family: Family::TorchPrefix, .. } => prefixes(LONG_PREFIX.min(n as usize / 8)),
+            // These draw again where an output is out of range, which doubles the time.
+            Hunt::Shuffles { family: Family::Classic(_) | Family::Shards, .. } => 2.0 * orders * verify,
             Hunt::Recall(_) | Hunt::Shuffles { .. } | Hunt::Splits => orders * verify,
             Hunt::Pair { .. } => outputs_per_remainder(n) as f64 * SECONDS_PER_SEED,
         }

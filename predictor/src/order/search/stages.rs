@@ -20,10 +20,12 @@ const MAX_LEADS: usize = 8;
 /// The chances that a job leaves its epochs' seeds to a seeded global generator, or to an unseeded one.
 const GLOBAL_SEED: f64 = 0.35;
 const NO_SEED: f64 = 0.3;
-/// How far into its global stream a job may be, with the chance of each stretch. Building ResNet-18 takes 23
-/// million outputs, ResNet-50 about twice that.
+/// How far into its global stream a job may be, with the chance of each stretch. Most jobs build their model
+/// first, at about two outputs for each weight: 23 million for ResNet-18, and twice that for ResNet-50.
 const STREAM_DEPTHS: [(u64, f64); 5] =
-    [(1 << 15, 0.25), (1 << 22, 0.15), (1 << 25, 0.3), (1 << 26, 0.15), (1 << 28, 0.15)];
+    [(1 << 15, 0.2), (1 << 22, 0.08), (1 << 25, 0.4), (1 << 26, 0.17), (1 << 28, 0.15)];
+/// Global seeds below this are tried beside the favourites.
+const SMALL_GLOBAL_SEEDS: u32 = 100;
 /// Enough for the longest usual training.
 const MAX_EPOCHS: u32 = 300;
 
@@ -129,9 +131,10 @@ fn dictionary(clues: &Clues) -> Vec<(Hunt, f64)> {
         (torch(Seeds::BuiltIn, Reach::WIDE), 0.1),
         (torch(Seeds::Resumed(MAX_EPOCHS), Reach::WIDE), 0.05),
         (torch(range(0, SMALL_SEEDS), Reach::Anchored), 0.02),
-        (torch(range(0, SMALL_SEEDS), Reach::WIDE), 0.01),
+        (torch(range(0, SMALL_SEEDS), Reach::WIDE), 0.005),
         (torch(range(ULTRALYTICS_BASE, SMALL_SEEDS), Reach::Anchored), 0.005),
-        (torch(Seeds::Dates, Reach::WIDE), 0.003),
+        (torch(Seeds::Dates, Reach::Anchored), 0.002),
+        (torch(Seeds::Dates, Reach::WIDE), 0.001),
         (torch(range(SMALL_SEEDS, 100 * SMALL_SEEDS), Reach::Anchored), 0.003),
     ];
     for (family, chance) in families(clues) {
@@ -172,6 +175,9 @@ fn beyond_dictionary(evidence: &Evidence, clues: &Clues) -> Vec<(Hunt, f64)> {
     )];
     for (rank, &seed) in FAVOURITES.iter().enumerate() {
         hunts.extend(global(seed, 0, seeded * share_of_favourite(rank)));
+    }
+    for seed in (0..SMALL_GLOBAL_SEEDS).filter(|seed| !FAVOURITES.contains(seed)) {
+        hunts.extend(global(seed, 0, seeded * share_of_favourite(2 * FAVOURITES.len())));
     }
     let pairs = deal::guesses(clues, evidence.batch_size).into_iter();
     hunts.extend(pairs.map(|(first, lagged, chance)| (Hunt::Pair { first, lagged }, unseeded * chance)));
