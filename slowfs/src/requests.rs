@@ -104,6 +104,8 @@ impl Filesystem for SlowFs {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // Without these, lookups in one directory, and all but 16 reads, would wait for one another.
         let _ = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_AUTO_INVAL_DATA);
+        // As on NFS, the pieces of a direct read go out together.
+        let _ = config.add_capabilities(InitFlags::FUSE_ASYNC_DIO);
         let _ = config.set_max_background(1024);
         let _ = config.set_congestion_threshold(1024);
         Ok(())

@@ -170,16 +170,16 @@ def checkpoint(trial: Trial) -> Outcome:
 
     def measure(target: str) -> dict[str, float]:
         with scratch() as root, site(target, root, 2 * size, LINK, DEFAULT_MEMORY_MIB) as place:
-            go_on, start = trial.go_on(target), time.perf_counter()
+            start = time.perf_counter()
             with open(place.root / "checkpoint.pt", "wb") as file:
-                total = sum(file.write(block) for _ in range(size // len(block)) if go_on())
+                total = sum(file.write(block) for _ in range(size // len(block)))
                 file.flush()
                 os.fsync(file)
             return {"MB/s": total / 1e6 / (time.perf_counter() - start)}
 
     samples = trial.each(measure)
     return Outcome(
-        f"{size // MIB} MiB written, synced and closed, on a 400 MB/s link. {trial.sampled} "
+        f"{size // MIB} MiB written, synced and closed, on a 400 MB/s link. "
         "rclone returns before the file is on the NAS.",
         samples,
         [Goal("rate / the bare NAS's", versus(samples, "MB/s", "nas"), at_least=0.9)],

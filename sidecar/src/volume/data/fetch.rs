@@ -14,7 +14,7 @@ use crate::volume::cache::{Body, CHUNK, DiskCopy, Object};
 use crate::volume::plan::Message;
 use crate::volume::requests::Asked;
 use crate::volume::source::{
-    Actor, Freshness, Lane, ONE_REQUEST, SourceFile, Traffic, ask_for, drop_pages, read_at,
+    Actor, Freshness, Lane, ONE_REQUEST, SourceFile, Traffic, ask_for, read_at, read_past_pages,
 };
 use crate::volume::version::Version;
 
@@ -106,13 +106,13 @@ impl Volume {
             if !object.is_small() {
                 return Ok(Some(Fetched { object, source: Some(source), bytes: Some(0) }));
             }
-            match self.read_whole(actor, &source, version, opened) {
+            // The pages of a file that only passes through RAM may yet save the next epoch a transfer. Some
+            // sources take a direct read one piece at a time, which a waiting reader would feel.
+            let is_direct =
+                object.disk_copy().is_some() && actor.lane == Lane::Ahead && !self.source.tree.is_local();
+            match self.read_whole(actor, &source, version, opened, is_direct) {
                 Ok(Some((bytes, took))) => {
                     self.note_fetched(actor, file, version.size, asked.took + took);
-                    // The pages of a file that only passes through RAM may yet save the next epoch a transfer.
-                    if object.disk_copy().is_some() {
-                        drop_pages(&source.fd, 0, version.size);
-                    }
                     self.keep_chunk(file, &object, 0, &bytes);
                     return Ok(Some(Fetched { object, source: Some(source), bytes: Some(version.size) }));
                 }
@@ -133,20 +133,27 @@ impl Volume {
         source: &SourceFile,
         version: Version,
         opened: Instant,
+        is_direct: bool,
     ) -> Result<Option<(Bytes, Duration)>> {
         Ok(self.source.on_file(actor, source, Traffic::Read(version.size), |fd| {
             let (start, is_one_request) = (Instant::now(), version.size <= ONE_REQUEST);
-            if !is_one_request {
-                ask_for(fd, 0, version.size);
-            }
-            let bytes = read_at(fd, 0, version.size as usize)?;
-            let (took, is_short) = (start.elapsed(), bytes.len() as u64 != version.size);
-            let is_suspect = is_short || start - opened > SLOW_READ || (!is_one_request && took > SLOW_READ);
+            let bytes = match is_direct.then(|| read_past_pages(fd, version.size as usize)).flatten() {
+                Some(bytes) => bytes,
+                None => {
+                    if !is_one_request {
+                        ask_for(fd, 0, version.size);
+                    }
+                    read_at(fd, 0, version.size as usize)?.into()
+                }
+            };
+            let (took, is_resized) = (start.elapsed(), bytes.len() as u64 != version.size);
+            let is_suspect =
+                is_resized || start - opened > SLOW_READ || (!is_one_request && took > SLOW_READ);
             let after = self
                 .source
                 .tree
                 .stat_after_read(fd, if is_suspect { Freshness::FromServer } else { Freshness::AsShown })?;
-            Ok((!is_short && Version::of(&after) == version).then(|| (bytes.into(), took)))
+            Ok((!is_resized && Version::of(&after) == version).then_some((bytes, took)))
         })?)
     }
 

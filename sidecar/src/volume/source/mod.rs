@@ -1,20 +1,21 @@
 //! The NAS. Every request to it runs as its reader, within the limits, and under watch.
 
 mod health;
+mod reads;
 mod throttle;
 mod tree;
 mod users;
 
-use std::num::NonZeroU64;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foreread_fuse_shim::{Errno, NewMode};
-use rustix::fs::{Advice, Mode};
+use rustix::fs::Mode;
 use rustix::io::Result;
 
 pub use health::is_failure;
+pub use reads::{ONE_REQUEST, ask_for, drop_pages, read_at, read_past_pages};
 pub use throttle::{Job, Lane, Traffic};
 pub use tree::{Freshness, SourceTree, join, path_to};
 pub use users::{Credentials, User, Users};
@@ -24,8 +25,6 @@ use crate::config::Config;
 use health::{Health, Vitals};
 use throttle::Throttle;
 
-/// The kernel reads ahead no more than a mount's own window for one piece of advice, and this is the default.
-pub const ONE_REQUEST: u64 = 128 << 10;
 /// A wait for a limit that is shorter than this is only the limit's own bookkeeping.
 const NOTICEABLE_DELAY: Duration = Duration::from_millis(1);
 /// Other requests hold descriptors only briefly, so a shortage of them is waited out, for this long.
@@ -125,34 +124,6 @@ impl Source {
         };
         self.run(actor, traffic, || request(&file.fd))
     }
-}
-
-/// Sends for a whole range at once. A plain read would ask for one window after another.
-pub fn ask_for(fd: &OwnedFd, offset: u64, len: u64) {
-    for start in (0..len).step_by(ONE_REQUEST as usize) {
-        let piece = NonZeroU64::new(ONE_REQUEST.min(len - start));
-        let _ = rustix::fs::fadvise(fd, offset + start, piece, Advice::WillNeed);
-    }
-}
-
-/// Frees the source's own copy of a range in RAM.
-pub fn drop_pages(fd: &OwnedFd, offset: u64, len: u64) {
-    let _ = rustix::fs::fadvise(fd, offset, NonZeroU64::new(len), Advice::DontNeed);
-}
-
-/// Reads `len` bytes, or up to the end of the file.
-pub fn read_at(fd: impl AsFd, offset: u64, len: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::with_capacity(len);
-    while bytes.len() < len {
-        let at = offset + bytes.len() as u64;
-        match rustix::io::pread(&fd, rustix::buffer::spare_capacity(&mut bytes), at) {
-            Ok(0) => break,
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(errno) => return Err(errno),
-        }
-    }
-    bytes.truncate(len);
-    Ok(bytes)
 }
 
 /// The mode to create a file with. The caller's umask becomes this thread's where it can, so that the source
