@@ -7,6 +7,7 @@ sampler that cannot be put back, or that then gives another order, is served fro
 
 from __future__ import annotations
 
+import copy
 import itertools
 import operator
 import os
@@ -105,7 +106,7 @@ class Hinted(Generic[T]):
         usable = True
         for item in items:
             # A batch sampler may fill one list again and again.
-            order.append(cast(T, list(item)) if type(item) is list else item)
+            order.append(copy.copy(item) if type(item) is list else item)
             found = _indices([item])
             usable &= found is not None
             indices += found or []
