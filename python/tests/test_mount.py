@@ -1,4 +1,4 @@
-"""A real DataLoader with forked workers, through a real mount."""
+"""A real DataLoader with forked workers, and a stock gRPC client, on a real mount."""
 
 import json
 import os
@@ -7,8 +7,11 @@ import subprocess
 import time
 from pathlib import Path
 
+import grpc
 import pytest
 import torch
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchvision.datasets import ImageFolder
 
@@ -70,3 +73,12 @@ def test_a_weighted_sampler_is_fetched_ahead(mount, evident, monkeypatch):
     # The two budgets hold a quarter of the files. A late open was foreseen too, on a busy machine.
     assert totals["opens"] == 2 * FILES
     assert totals["hits"] + totals["late"] > 0.75 * totals["opens"], status["streams"]
+
+
+def test_a_stock_grpc_client_finds_the_api(mount, tmp_path):
+    # tonic refuses the socket's path as an authority.
+    options = [("grpc.default_authority", "localhost")]
+    with grpc.insecure_channel(f"unix://{tmp_path}/cache/control.sock", options) as channel:
+        assert "foreread.v1.Control" in ProtoReflectionDescriptorDatabase(channel).get_services()
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+        assert health.status == health_pb2.HealthCheckResponse.SERVING

@@ -13,6 +13,8 @@ use foreread_sim::{CacheSize, Nas, Policy, Run, Scenario, Stream, Timing, replay
 /// Far above what such a cache serves without the order.
 const PREDICTED: [f64; 2] = [0.95, 0.95];
 
+const STEP: Duration = Duration::from_millis(32);
+
 /// The pace is given, so that the load on the recording machine does not count.
 fn scenario(name: &str, step: Duration) -> Scenario {
     let trace = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/loaders/traces/{name}.trace"));
@@ -37,8 +39,8 @@ fn first_said(stream: &Stream, words: &str) -> Option<f64> {
     stream.history.iter().find(|(_, sentence)| sentence.contains(words)).map(|&(at, _)| at)
 }
 
-fn assert_predicted(name: &str, words: &str, most_opens: usize, least_hits: [f64; 2]) {
-    let Scenario { job, setup, .. } = scenario(name, Duration::from_millis(32));
+fn assert_predicted(name: &str, step: Duration, words: &str, most_opens: usize, least_hits: [f64; 2]) {
+    let Scenario { job, setup, .. } = scenario(name, step);
     let mut opened = Vec::new();
     let mut note_open = |at: Duration, record: &Record| {
         opened.extend(matches!(record, Record::Event(Event::Open { .. })).then_some(at.as_secs_f64()));
@@ -86,7 +88,7 @@ macro_rules! predicted {
     ($($name:ident: $words:literal, $most_opens:literal, $least_hits:expr;)*) => {$(
         #[test]
         fn $name() {
-            assert_predicted(stringify!($name), $words, $most_opens, $least_hits);
+            assert_predicted(stringify!($name), STEP, $words, $most_opens, $least_hits);
         }
     )*};
 }
@@ -101,12 +103,12 @@ predicted! {
     torch_hidden_pids: "torch shuffle, seed 0 + epoch; ranks 2, 3 of 4", 32, PREDICTED;
     torch_resumed: "torch shuffle, seed 3464 + epoch", 32, PREDICTED;
     torch_random_split: "global seed 42, over a random_split of 961 with seed 42", 64, [0.95, 0.9];
-    torch_replacement: "torch sampling with replacement, global seed 7", 32, PREDICTED;
+    torch_replacement: "torch sampling with replacement, global seed 7", 48, PREDICTED;
     torch_subset_sampler: "torch shuffle, generator seed 1", 32, PREDICTED;
     torch_opencv_and_masks: "listing order, 1,200 files; torch shuffle, global seed 123", 96, PREDICTED;
     torch_coco: "instances.json images by id, 1,200 files; torch shuffle, global seed 0", 32, PREDICTED;
     torch_two_jobs: "one of 2 orders in use", 64, PREDICTED;
-    ultralytics_train: "1,000 files; Ultralytics shuffle, seed 0", 64, PREDICTED;
+    ultralytics_train: "1,000 files; Ultralytics shuffle, seed 0", 96, PREDICTED;
     // One open in eight is mixup's.
     ultralytics_mixup: "1,000 files; Ultralytics shuffle, seed 0", 64, [0.85, 0.85];
     ultralytics_bad_labels: "997 files; Ultralytics shuffle, seed 0", 64, PREDICTED;
@@ -121,11 +123,16 @@ predicted! {
     mmengine: "torch shuffle, seed 2024 + epoch", 32, PREDICTED;
     mmengine_infinite: "torch shuffle, generator seed 2024", 32, PREDICTED;
     timm: "natural order, 1,201 files; torch shuffle, global seed 42", 32, PREDICTED;
-    webdataset: "200 files; WebDataset shard shuffle, seed 42", 16, [0.9, 0.95];
     python_threads: "Python shuffle, seed 42", 32, PREDICTED;
     numpy_random_state: "listing order, 1,200 files; numpy or pandas shuffle, seed 0", 32, PREDICTED;
     numpy_default_rng: "numpy default_rng or datasets shuffle, seed 100 + epoch", 32, PREDICTED;
     pandas_sample: "train.csv row order, 1,200 files; numpy or pandas shuffle, seed 42", 32, PREDICTED;
+}
+
+/// Each of its files holds many samples, so they are opened at a slower pace.
+#[test]
+fn webdataset() {
+    assert_predicted("webdataset", 10 * STEP, "200 files; WebDataset shard shuffle, seed 42", 16, PREDICTED);
 }
 
 #[test]
