@@ -6,6 +6,7 @@ mod listing;
 mod lookup;
 mod names;
 mod open;
+mod repeats;
 mod write;
 
 use std::time::Duration;
@@ -20,7 +21,7 @@ use lru::LruCache;
 use rustix::fs::{Access, OFlags};
 
 use super::{Volume, bounded};
-use open::Refusal;
+use repeats::Refusal;
 
 /// A lock is given up by a release, which the kernel sends a moment after `close` has returned.
 const LOCK_POLLS: u32 = 10;

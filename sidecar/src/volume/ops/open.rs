@@ -10,15 +10,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use foreread_fuse_shim::{BackingId, Call, Errno, Error, HandleId, Ino, Result};
-use foreread_predictor::{Event, FileId, Kind, Reader, Served};
+use foreread_predictor::{Event, FileId, Reader, Served};
 use rustix::fs::{Access, OFlags};
 
 use super::POLL;
+use super::repeats::{Attempt, RETRY_TIME};
 use crate::volume::Volume;
-use crate::volume::cache::Object;
+use crate::volume::cache::{DiskCopy, Object};
 use crate::volume::data::Purpose;
 use crate::volume::handles::Handle;
-use crate::volume::namespace::{Moment, Subject, id_of};
+use crate::volume::namespace::{Moment, Subject};
 use crate::volume::requests::is_stale;
 use crate::volume::source::{Actor, SourceFile};
 use crate::volume::state::{Deferred, State};
@@ -26,27 +27,10 @@ use crate::volume::version::Version;
 
 /// The kernel's mark on the open of a program that is to be run.
 pub(super) const TO_EXECUTE: OFlags = OFlags::from_bits_retain(0x20);
-/// The kernel repeats a refused open at once. This allows for a slow lookup in between.
-const RETRY_TIME: Duration = Duration::from_secs(2);
 /// A larger copy from an earlier run is checked chunk by chunk as it is read, so that its open is quick.
 const MAX_CHECKED_AT_OPEN: u64 = 256 << 20;
 /// The kernel sends a release a moment after `close` has returned.
 const RELEASE_POLLS: u32 = 5;
-
-#[derive(Clone, Copy)]
-pub struct Refusal {
-    at: Instant,
-    call: u64,
-    ino: Ino,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Attempt {
-    First,
-    Repeat,
-    /// A repeat that may share whatever its inode reads.
-    Joining,
-}
 
 /// A version that a handle can read.
 struct Readable {
@@ -63,19 +47,21 @@ fn can_share(old: &Object, backing: Option<BackingId>, new: &Object, is_new_chec
     is_sound && (old.key == new.key || (old.version == new.version && old.is_settled))
 }
 
+impl Attempt {
+    /// The kernel will not try again, so a repeat takes what a first attempt would not.
+    fn settles_for(self, old: &Object, new: &Object) -> bool {
+        let is_only_unsettled =
+            old.version == new.version && !old.is_settled && !old.disk_copy().is_some_and(DiskCopy::is_lost);
+        self == Attempt::Joining || (self == Attempt::Repeat && is_only_unsettled)
+    }
+}
+
 impl State {
     /// The version that the inode is passed through to, if it is as good as `object`.
     fn passed_through(&self, ino: Ino, version: Version) -> Option<Arc<Object>> {
         let object =
             &self.handles.inode(ino).filter(|inode| inode.backing.is_some())?.reading.as_ref()?.object;
         (object.version == version && object.is_settled && object.is_kept()).then(|| object.clone())
-    }
-
-    /// Whether a repeated open may share whatever the inode reads: it was opened since the first attempt, or
-    /// has no name to look up again, as with a path under /proc.
-    fn may_join(&self, call: &Call, ino: Ino, refusal: Refusal) -> bool {
-        let is_nameless = ino == refusal.ino && call.thread != 0 && self.names.resolve(ino).is_err();
-        self.handles.inode(ino).is_some_and(|inode| inode.first_handle > refusal.call || is_nameless)
     }
 }
 
@@ -85,21 +71,8 @@ impl Volume {
             self.close_handle(call.id);
         }
         let actor = self.actor(call)?;
-        let (handle, key) = (Handle::new(call.id, ino, actor.user.clone(), flags), (call.thread, id_of(ino)));
-        let state = self.state();
-        let refusal =
-            state.memos.refusals.peek(&key).copied().filter(|refusal| refusal.at.elapsed() < RETRY_TIME);
-        let attempt = match refusal {
-            None => Attempt::First,
-            Some(refusal) if state.may_join(call, ino, refusal) => Attempt::Joining,
-            Some(_) => Attempt::Repeat,
-        };
-        // The name may have had yet another inode since the kernel looked it up again.
-        let is_just_looked_up = refusal.is_some_and(|refusal| refusal.ino != ino);
-        let is_known = state.names.resolve(ino).is_ok()
-            || (is_just_looked_up && state.names.kind(key.1) == Some(Kind::File));
-        drop(state);
-
+        let handle = Handle::new(call.id, ino, actor.user.clone(), flags);
+        let (attempt, is_known) = self.state().attempt(call, ino);
         let opened = match () {
             () if is_known && handle.writes() => {
                 call.may_wait().and_then(|()| self.open_live(&actor, handle)).map(|()| None)
@@ -109,10 +82,8 @@ impl Volume {
             () => Err(Errno::STALE.into()),
         };
         match &opened {
-            Err(error) if is_stale(error) => {
-                self.state().memos.refusals.put(key, Refusal { at: Instant::now(), call: call.id, ino });
-            }
-            Ok(_) if refusal.is_some() => drop(self.state().memos.refusals.pop(&key)),
+            Err(error) if is_stale(error) => self.state().note_refused(call, ino),
+            Ok(_) if attempt != Attempt::First => self.state().note_opened(call, ino),
             _ => {}
         }
         opened
@@ -284,7 +255,7 @@ impl Volume {
         match state.handles.inode_mut(ino) {
             Some(inode) => match inode.reading.as_ref().map(|old| old.object.clone()) {
                 Some(old)
-                    if attempt != Attempt::Joining
+                    if !attempt.settles_for(&old, &object)
                         && !can_share(&old, inode.backing, &object, sound_copy.is_some()) =>
                 {
                     is_named.then(|| state.renew(file));
