@@ -20,6 +20,8 @@ const AWAITED_FOR: Tick = 8192;
 const REPLACED_AFTER: Tick = 64;
 /// A pass that stops sooner has only just begun.
 const CUT_AT_LEAST: u64 = 32;
+/// A short epoch's successor is made before this many opens have shown the job's deal and spread.
+const SHOWS_ITS_SHAPE: u64 = 1024;
 /// Strays among explained opens say nothing against an epoch that is yet to begin.
 const STRAY_RUN: Tick = 8;
 
@@ -171,6 +173,13 @@ impl Passes {
     /// Suspends the passes that have lost their readers, and drops those that cannot come back.
     pub fn tidy(&mut self, tick: Tick, store: &mut Store) {
         for i in 0..self.all.len() {
+            if let [older @ .., this] = &mut self.all[..=i]
+                && this.pass.state == State::Awaited
+                && let Some(before) = older.iter().find(|f| Some(f.id) == this.after)
+                && before.explained < SHOWS_ITS_SHAPE
+            {
+                this.pass.take_after(&before.pass, store);
+            }
             let patience = match self.all[i].pass.state {
                 _ if self.all[i].is_replaced => REPLACED_AFTER,
                 State::Live => SILENT_AFTER.min(self.all[i].pass.sequence.len().into()),

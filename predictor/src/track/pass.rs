@@ -140,11 +140,16 @@ impl Pass {
     /// The same job's next epoch, dealt in the same way.
     pub fn successor(&self, sequence: Arc<Sequence>, source: Source, store: &mut Store) -> Pass {
         let mut next = Pass::new(sequence, source, State::Awaited);
-        next.set_deal(self.deal.clone(), store);
-        next.spread = self.spread;
-        // Until then, the inherited deal rests on more than a new one would.
-        next.next_inference = self.next_inference.min(MAX_SAMPLES);
+        next.take_after(self, store);
         next
+    }
+
+    /// Takes what the epoch before has shown of the job so far.
+    pub fn take_after(&mut self, before: &Pass, store: &mut Store) {
+        self.set_deal(before.deal.clone(), store);
+        self.spread = before.spread;
+        // Until then, the inherited deal rests on more than a new one would.
+        self.next_inference = before.next_inference.min(MAX_SAMPLES);
     }
 
     /// Tries the sequence on a stream's latest opens, and joins it where they end.
