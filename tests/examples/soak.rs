@@ -46,10 +46,6 @@ struct Soak<'a> {
     saved: AtomicU64,
     write_errors: AtomicU64,
     kills: AtomicU64,
-    restarts: AtomicU64,
-    /// Reads of the checkpoint that met a stated limit: a handle whose file has been replaced does not outlive
-    /// the server.
-    orphaned: AtomicU64,
 }
 
 impl Soak<'_> {
@@ -88,16 +84,7 @@ impl Soak<'_> {
                     let number = read.first_chunk().map_or(0, |head| u64::from_le_bytes(*head));
                     number >= saved && read == checkpoint(number)
                 };
-                let restarts = self.restarts.load(Relaxed);
-                match fs::read(self.mount.path("run/last.pt")) {
-                    Err(error)
-                        if error.kind() == io::ErrorKind::StaleNetworkFileHandle
-                            && self.kills.load(Relaxed) > restarts =>
-                    {
-                        self.orphaned.fetch_add(1, Relaxed);
-                    }
-                    read => self.judge("the checkpoint", read.map(is_right)),
-                }
+                self.judge("the checkpoint", fs::read(self.mount.path("run/last.pt")).map(is_right));
             }
             sleep(PACE);
         }
@@ -140,7 +127,6 @@ impl Soak<'_> {
             }
             self.kills.fetch_add(1, Relaxed);
             self.mount.await_restart(self.mount.kill_server());
-            self.restarts.fetch_add(1, Relaxed);
         }
     }
 
@@ -186,8 +172,7 @@ fn main() -> ExitCode {
     let mount = site.mount(&flags);
     assert_eq!(names(mount.path("train")).len(), FILES);
 
-    let [reads, wrong, read_errors, saved, write_errors, kills, restarts, orphaned] =
-        [0; 8].map(AtomicU64::new);
+    let [reads, wrong, read_errors, saved, write_errors, kills] = [0; 6].map(AtomicU64::new);
     let start = Instant::now();
     let soak = &Soak {
         site: &site,
@@ -201,8 +186,6 @@ fn main() -> ExitCode {
         saved,
         write_errors,
         kills,
-        restarts,
-        orphaned,
     };
     let mut samples = Vec::new();
     thread::scope(|scope| {
@@ -224,13 +207,11 @@ fn main() -> ExitCode {
         [&soak.reads, &soak.wrong, &soak.read_errors, &soak.saved, &soak.write_errors, &soak.kills]
             .map(|n| n.load(Relaxed));
     let flat = is_flat(&samples);
-    let orphaned = soak.orphaned.load(Relaxed);
     println!("{reads} right reads, {wrong} wrong, {read_errors} reader errors");
-    println!("{orphaned} reads of a checkpoint were stale after a kill");
     println!(
         "{saved} checkpoints, {write_errors} writer errors, {kills} kills; memory and descriptors flat: {flat}"
     );
-    if wrong + read_errors == 0 && write_errors <= kills && orphaned <= 1 + kills / 10 && kills > 0 && flat {
+    if wrong + read_errors == 0 && write_errors <= kills && kills > 0 && flat {
         ExitCode::SUCCESS
     } else {
         ExitCode::FAILURE

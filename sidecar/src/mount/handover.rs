@@ -14,8 +14,8 @@ use foreread_fuse_shim::Connection;
 use rustix::cmsg_space;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 
 use crate::volume::Inheritance;
@@ -31,15 +31,28 @@ pub struct Handover {
 impl Handover {
     pub fn new(connection: Connection) -> io::Result<Handover> {
         let journal = |name| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
-        let inheritance =
-            Inheritance { name_journal: journal("names")?, handle_journal: journal("handles")?, restarts: 0 };
+        let locker =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?.into();
+        let inheritance = Inheritance {
+            name_journal: journal("names")?,
+            handle_journal: journal("handles")?,
+            locker,
+            restarts: 0,
+        };
         Ok(Handover { connection, inheritance })
     }
 
     pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
-        let Inheritance { name_journal, handle_journal, restarts } = &self.inheritance;
-        let descriptors = [self.connection.device.as_fd(), name_journal.as_fd(), handle_journal.as_fd()];
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
+        let Inheritance { name_journal, handle_journal, locker: [inlet, outlet], restarts } =
+            &self.inheritance;
+        let descriptors = [
+            self.connection.device.as_fd(),
+            name_journal.as_fd(),
+            handle_journal.as_fd(),
+            inlet.as_fd(),
+            outlet.as_fd(),
+        ];
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(5))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         ancillary.push(SendAncillaryMessage::ScmRights(&descriptors));
         let (features, restarts) = (self.connection.features.to_ne_bytes(), restarts.to_ne_bytes());
@@ -53,7 +66,7 @@ impl Handover {
     }
 
     pub fn receive(socket: &UnixStream) -> anyhow::Result<Handover> {
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(3))];
+        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(5))];
         let mut ancillary = RecvAncillaryBuffer::new(&mut space);
         let (mut features, mut restarts) = ([0; 8], [0; 4]);
         let mut words = [IoSliceMut::new(&mut features), IoSliceMut::new(&mut restarts)];
@@ -68,6 +81,7 @@ impl Handover {
             inheritance: Inheritance {
                 name_journal: next()?.into(),
                 handle_journal: next()?.into(),
+                locker: [next()?, next()?],
                 restarts: u32::from_ne_bytes(restarts),
             },
         })

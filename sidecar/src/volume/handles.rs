@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 use super::counters::Counter;
 use super::data::Reading;
 use super::journal::Journal;
+use super::locker::{ALL_READERS, Key};
 use super::namespace::id_of;
 use super::source::{Credentials, SourceFile, User};
 use super::version::Version;
@@ -128,6 +129,10 @@ impl Handles {
     pub fn get(&self, id: HandleId) -> Result<(&Arc<Handle>, &Inode)> {
         let found = self.files.get(&id).and_then(|handle| Some((handle, self.inodes.get(&handle.ino)?)));
         Ok(found.ok_or(Errno::BADF)?)
+    }
+
+    pub fn is_open(&self, (ino, id): Key) -> bool {
+        self.inodes.contains_key(&ino) && (id == ALL_READERS || self.files.contains_key(&id))
     }
 
     pub fn inode(&self, ino: Ino) -> Option<&Inode> {

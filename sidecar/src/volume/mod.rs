@@ -10,6 +10,7 @@ mod data;
 mod flights;
 mod handles;
 mod journal;
+mod locker;
 mod namespace;
 mod ops;
 mod plan;
@@ -26,6 +27,7 @@ mod watch;
 use std::fs::File;
 use std::hash::Hash;
 use std::num::NonZeroUsize;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use anyhow::Context;
@@ -41,6 +43,7 @@ use clock::Clock;
 use counters::Counters;
 use data::Transfers;
 use flights::Flights;
+use locker::Locker;
 use namespace::Namespace;
 use plan::{Mailbox, Planner};
 use source::{Actor, Lane, Source};
@@ -54,6 +57,8 @@ const OWN_CALL: Call = Call { id: 0, uid: 0, gid: 0, thread: 0, resent: false, c
 pub struct Inheritance {
     pub name_journal: File,
     pub handle_journal: File,
+    /// The ends of a socket that keeps the bounds of its messages.
+    pub locker: [OwnedFd; 2],
     pub restarts: u32,
 }
 
@@ -125,7 +130,7 @@ impl Volume {
             store: Arc::new(store),
             memory: Memory::new(config.memory),
             transfers: Transfers::new(config.memory),
-            state: Mutex::new(State::new(names, handles, mailbox.clone())),
+            state: Mutex::new(State::new(names, handles, Locker::new(inherited.locker), mailbox.clone())),
             planner: Mutex::new(planner),
             mailbox,
             renames: RwLock::new(()),

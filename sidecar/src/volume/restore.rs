@@ -123,5 +123,6 @@ impl Volume {
                 let _ = state.handles.lock(id, if is_exclusive { Lock::Exclusive } else { Lock::Shared });
             }
         }
+        self.sift_locker(&mut state, true);
     }
 }

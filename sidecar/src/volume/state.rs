@@ -12,6 +12,7 @@ use parking_lot::MutexGuard;
 use super::Volume;
 use super::cache::Object;
 use super::handles::Handles;
+use super::locker::Locker;
 use super::namespace::{Namespace, Subject, kind_of};
 use super::ops::Memos;
 use super::plan::{Mailbox, Message};
@@ -25,6 +26,7 @@ pub struct State {
     /// The predictor holds the same files in its ledger.
     pub copies: HashMap<FileId, Arc<Object>>,
     pub handles: Handles,
+    pub locker: Locker,
     pub memos: Memos,
     pub sweeps: Sweeps,
     pub is_trimming: bool,
@@ -95,11 +97,12 @@ impl Drop for Afterwards<'_> {
 }
 
 impl State {
-    pub fn new(names: Namespace, handles: Handles, mailbox: Arc<Mailbox>) -> State {
+    pub fn new(names: Namespace, handles: Handles, locker: Locker, mailbox: Arc<Mailbox>) -> State {
         State {
             names,
             copies: HashMap::new(),
             handles,
+            locker,
             memos: Memos::default(),
             sweeps: Sweeps::default(),
             is_trimming: false,

@@ -81,6 +81,32 @@ fn a_write_just_before_the_kill_is_not_undone_by_the_cache() {
 }
 
 #[test]
+fn open_files_that_lost_their_names_survive() {
+    for site in both_ways(Site::remote) {
+        let files = [("dir/small", SMALL), ("dir/large", 8 * MIB)];
+        files.iter().for_each(|(name, size)| site.put(name, &bytes(1, *size)));
+        let mount = site.mount(&["--cache-size", "4MiB", "--memory", "4MiB"]);
+        let readers = files.map(|(name, _)| File::open(mount.path(name)).unwrap());
+        let temporary = File::create_new(mount.path("dir/temporary")).unwrap();
+        for name in ["dir/small", "dir/large", "dir/temporary"] {
+            fs::write(mount.path("new"), b"another file").unwrap();
+            fs::rename(mount.path("new"), mount.path(name)).unwrap();
+        }
+        restart(&mount);
+        restart(&mount);
+        temporary.write_all_at(b"still here", 0).unwrap();
+        assert_eq!(read_all(&temporary).unwrap(), b"still here");
+        assert_eq!(mount.read("dir/temporary"), b"another file");
+        for (reader, (name, size)) in readers.iter().zip(files) {
+            assert_same(&read_all(reader).unwrap(), &bytes(1, size), name);
+        }
+        // NFS shows a file that is still open under a hidden name.
+        drop((readers, temporary));
+        eventually("they are closed on the source", || names(site.behind("dir")).len() == 3);
+    }
+}
+
+#[test]
 fn a_version_first_seen_after_a_restart_shows_its_own_size() {
     for site in both_ways(|| Site::slow(Behaviour::default())) {
         site.put("file", &bytes(1, 100));

@@ -128,18 +128,6 @@ fn a_lock_outlives_a_restart() {
 }
 
 #[test]
-fn a_file_with_no_name_is_stale_after_a_restart() {
-    let site = slow();
-    let mount = site.mount(&[]);
-    let file = File::create_new(mount.path("temporary")).unwrap();
-    fs::remove_file(mount.path("temporary")).unwrap();
-    fs::write(mount.path("temporary"), b"another file").unwrap();
-    mount.await_restart(mount.kill_server());
-    assert_eq!(errno(file.write_all_at(b"lost", 0)), libc::ESTALE);
-    assert_eq!(mount.read("temporary"), b"another file");
-}
-
-#[test]
 fn a_hit_leaves_the_access_time_alone() {
     let site = slow();
     site.put("file", b"bytes");

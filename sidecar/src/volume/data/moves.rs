@@ -1,4 +1,4 @@
-//! Keeps a half-fetched file readable while the mount itself moves its name or its ctime.
+//! Keeps an open file readable, in this server and the next, when the mount itself moves its name or its ctime.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,8 +8,10 @@ use foreread_predictor::FileId;
 
 use super::Reading;
 use crate::volume::Volume;
+use crate::volume::locker::{ALL_READERS, Key};
 use crate::volume::namespace::Subject;
 use crate::volume::source::{Actor, Freshness, SourceFile, Traffic};
+use crate::volume::state::State;
 use crate::volume::version::Version;
 
 /// Lasts while the mount moves a file's name or ctime. Dropping it takes the state's lock, and may ask the source.
@@ -48,6 +50,14 @@ impl Reading {
     }
 }
 
+impl State {
+    pub(in crate::volume) fn bequeath(&mut self, key: Key, source: &SourceFile) {
+        if self.handles.is_open(key) {
+            self.locker.put(key, &source.fd);
+        }
+    }
+}
+
 impl Volume {
     /// Call it before the mount moves a file's name or its ctime, so that its open handles can read on.
     /// An open that comes too late for this sees the move, and looks after itself.
@@ -58,22 +68,38 @@ impl Volume {
 
     fn keep_sources(&self, actor: &Actor, file: FileId) -> Option<(Actor, Arc<Reading>)> {
         let state = self.state();
-        let inode = state.handles.inode(state.names.ino(file))?;
+        let ino = state.names.ino(file);
+        let inode = state.handles.inode(ino).filter(|inode| inode.backing.is_none())?;
         let (reading, handles) = (inode.reading.clone(), inode.handles.clone());
         drop(state);
         let Some(reading) = reading else {
-            handles.iter().for_each(|handle| drop(self.live_source(handle)));
+            for handle in handles {
+                let _ =
+                    self.live_source(&handle).map(|source| self.state().bequeath((ino, handle.id), &source));
+            }
             return None;
         };
-        if reading.object.is_whole() {
-            return None;
-        }
         let user = handles.first().map_or(&actor.user, |first| &first.user).clone();
         let reader = Actor { user, lane: actor.lane };
         let source = self.source_of(&reader, &reading).ok()?;
         self.stat_now(&reader, &source).filter(|attr| reading.is_version(attr))?;
-        reading.hold_on_to(source);
+        self.state().bequeath((ino, ALL_READERS), &source);
+        (!reading.object.is_whole()).then(|| reading.hold_on_to(source))?;
         Some((reader, reading))
+    }
+
+    /// Lets go of what was kept for handles that are closed. After a restart, it gives the others theirs.
+    pub(in crate::volume) fn sift_locker(&self, state: &mut State, is_restart: bool) {
+        let State { locker, handles, .. } = state;
+        let take = |(ino, id), fd| {
+            let source = Arc::new(SourceFile { fd, path: Vec::new() });
+            match (handles.inode(ino).and_then(|inode| inode.reading.as_ref()), handles.get(id)) {
+                (Some(reading), _) if is_restart => reading.hold_on_to(source),
+                (None, Ok((handle, _))) if is_restart => *handle.source.lock() = Some(source),
+                _ => self.transfers.descriptors.close(source),
+            }
+        };
+        locker.sift(|key| handles.is_open(key), take);
     }
 
     fn stat_now(&self, actor: &Actor, source: &SourceFile) -> Option<Attr> {

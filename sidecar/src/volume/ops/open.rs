@@ -19,6 +19,7 @@ use crate::volume::Volume;
 use crate::volume::cache::{DiskCopy, Object};
 use crate::volume::data::Purpose;
 use crate::volume::handles::Handle;
+use crate::volume::locker::ALL_READERS;
 use crate::volume::namespace::{Moment, Subject};
 use crate::volume::requests::is_stale;
 use crate::volume::source::{Actor, SourceFile};
@@ -244,7 +245,8 @@ impl Volume {
         let reading = self.transfers.reading(file, object.clone(), source.clone());
         let mut state = self.state();
         state.defer(Deferred::Drop(reading.clone()));
-        if state.names.changes.since(Subject::Moorings(file), began) && !object.is_whole() {
+        let has_moved = state.names.changes.since(Subject::Moorings(file), began);
+        if has_moved && !object.is_whole() {
             let Some(source) = &source else {
                 drop(state);
                 return self.start_over_once_moved(call, file);
@@ -286,6 +288,9 @@ impl Volume {
             }
         }
         let backing = state.handles.add(Arc::new(handle));
+        if let Some(source) = source.as_ref().filter(|_| has_moved && backing.is_none()) {
+            state.bequeath((ino, ALL_READERS), source);
+        }
         self.counters.passthrough_opens.add(backing.is_some().into());
         Ok(backing)
     }
@@ -312,6 +317,9 @@ impl Volume {
             return;
         };
         let backing = closed.as_ref().or(state.handles.inode(handle.ino)).and_then(|inode| inode.backing);
+        if state.locker.has_any_of((handle.ino, id), closed.is_some()) {
+            self.sift_locker(&mut state, false);
+        }
         if let Some(inode) = closed {
             inode.backing.into_iter().for_each(|id| state.defer(Deferred::CloseBacking(id)));
             inode.reading.into_iter().for_each(|reading| state.defer(Deferred::Drop(reading)));
