@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use foreread_predictor::order::{Evidence, Order, ReaderOpens, Search, Simd};
 
+const RUNS: usize = 9;
 const BATCH: usize = 32;
 const WORKERS: usize = 4;
 /// In no dictionary.
@@ -15,13 +16,12 @@ const PAIR: &str = "solving for a torch seed";
 
 fn main() {
     for simd in Simd::available() {
-        let sweep = whole_stage(20_000, simd, SWEEP, Duration::from_secs(1));
-        let pair = whole_stage(1_281_167, simd, PAIR, Duration::MAX);
-        let rate = f64::from(u32::MAX) / sweep.as_secs_f64() / 1e6;
-        println!(
-            "{:>8}: sweep {rate:.0} million seeds/s, {sweep:.1?} in all; pair search of 1,281,167 files {pair:.2?}",
-            simd.name()
-        );
+        let sweep = spread(|| whole_stage(20_000, simd, SWEEP, Duration::from_millis(500)));
+        let [best, rate, worst] = sweep.map(|whole| f64::from(u32::MAX) / whole.as_secs_f64() / 1e6);
+        println!("{}, the median of {RUNS} runs and their range:", simd.name());
+        println!("  sweep: {rate:.1} million seeds/s ({worst:.1} to {best:.1}), {:.0?} in all", sweep[1]);
+        let [best, pair, worst] = spread(|| whole_stage(1_281_167, simd, PAIR, Duration::from_millis(500)));
+        println!("  pair search of 1,281,167 files: {pair:.0?} ({best:.0?} to {worst:.0?})");
     }
     let simd = Simd::best();
     println!("\nThe whole pair search for one deal, with {}:", simd.name());
@@ -47,6 +47,13 @@ fn main() {
         assert!(found.is_some_and(|found| found.indices(n) == order.indices(n)), "{name}: not found");
         println!("{n:>9} files, {name}: {took:.2?}");
     }
+}
+
+/// The shortest time, the median and the longest.
+fn spread(run: impl Fn() -> Duration) -> [Duration; 3] {
+    let mut times = [(); RUNS].map(|()| run());
+    times.sort();
+    [times[0], times[RUNS / 2], times[RUNS - 1]]
 }
 
 /// What the stage named `name` takes in all, from running it for at most `limit`.

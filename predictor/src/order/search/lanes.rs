@@ -52,7 +52,7 @@ impl<F: FnMut(&Block)> Kernel for FirstOutputs<'_, F> {
     fn run<const LANES: usize>(mut self) {
         let mut rows = vec![[0; LANES]; self.depth.min(MAX_DEPTH)];
         for seeds in self.seeds.chunks(LANES) {
-            first_outputs(padded(seeds), &mut rows);
+            first_outputs(padded(seeds), &mut rows, drop);
             (self.visit)(&Block { seeds, outputs: rows.as_flattened(), lanes: LANES });
         }
     }
@@ -75,33 +75,42 @@ impl Kernel for Anchored<'_> {
     #[inline(always)]
     fn run<const LANES: usize>(self) -> Vec<usize> {
         let Anchored { seeds, n, marks } = self;
-        let reciprocal = u64::from(u32::MAX / n);
-        let mut places = Vec::new();
-        let mut rows = [[0; LANES]; 3];
-        for (block, seeds) in seeds.chunks(LANES).enumerate() {
-            first_outputs(padded(seeds), &mut rows);
-            let [first, _, third] = &mut rows;
-            for row in [&mut *first, &mut *third] {
-                for output in row {
-                    // The quotient falls short by 1 at most.
-                    let rest = output
-                        .wrapping_sub((((u64::from(*output) * reciprocal) >> 32) as u32).wrapping_mul(n));
-                    *output = rest.min(rest.wrapping_sub(n));
-                }
-            }
-            let mark = |remainder: u32| marks[remainder as usize % marks.len()];
-            for lane in 0..seeds.len() {
-                if mark(first[lane]) | mark(third[lane]) != 0 {
-                    places.push(block * LANES + lane);
+        let reciprocal = (u64::MAX / u64::from(n)).wrapping_add(1);
+        let mark = |output: u32| marks[remainder(output, n, reciprocal) as usize % marks.len()];
+        let (mut is_marked, mut places) = ([0; LANES], Vec::new());
+        let (mut rows, mut before) = ([[0; LANES]; 3], [[0; LANES]; 3]);
+        // The scalar units look up one block's marks while the vector units work on the next.
+        for (block, chunk) in seeds.chunks(LANES).chain([&[][..]]).enumerate() {
+            let look_up = |lane: usize| is_marked[lane] = mark(before[0][lane]) | mark(before[2][lane]);
+            first_outputs(padded(chunk), &mut rows, look_up);
+            before = rows;
+            let Some(first) = (block * LANES).checked_sub(LANES) else { continue };
+            for (i, eight) in is_marked.as_chunks::<8>().0.iter().enumerate() {
+                let mut bits = u64::from_le_bytes(*eight);
+                while bits != 0 {
+                    places.push(first + 8 * i + bits.trailing_zeros() as usize / 8);
+                    bits &= bits - 1;
                 }
             }
         }
+        places.retain(|&place| place < seeds.len());
         places
     }
 }
 
+/// `value % n` without dividing (Lemire, Kaser and Kurz), where `reciprocal` is 2^64 / n rounded up.
 #[inline(always)]
-fn first_outputs<const LANES: usize>(mut words: [u32; LANES], rows: &mut [[u32; LANES]]) {
+pub fn remainder(value: u32, n: u32, reciprocal: u64) -> u32 {
+    ((u128::from(reciprocal.wrapping_mul(value.into())) * u128::from(n)) >> 64) as u32
+}
+
+/// Tells `meanwhile` one lane's number at each step between the rows' first and last words.
+#[inline(always)]
+fn first_outputs<const LANES: usize>(
+    mut words: [u32; LANES],
+    rows: &mut [[u32; LANES]],
+    mut meanwhile: impl FnMut(usize),
+) {
     for (i, row) in rows.iter_mut().enumerate() {
         for lane in 0..LANES {
             let next = seed_word(words[lane], i as u32 + 1);
@@ -109,7 +118,14 @@ fn first_outputs<const LANES: usize>(mut words: [u32; LANES], rows: &mut [[u32; 
             words[lane] = next;
         }
     }
-    words = forward(words, rows.len(), FAR - 1);
+    for (step, &i) in black_box(&WORD_NUMBERS)[rows.len() + 1..FAR].iter().enumerate() {
+        for word in &mut words {
+            *word = seed_word(*word, i);
+        }
+        if step < LANES {
+            meanwhile(step);
+        }
+    }
     for (i, row) in rows.iter_mut().enumerate() {
         for lane in 0..LANES {
             words[lane] = seed_word(words[lane], (FAR + i) as u32);
@@ -140,8 +156,9 @@ impl Kernel for Pairs<'_> {
                 for word in &mut words {
                     *word = word_228(*word ^ first);
                 }
-                let far = forward(words, LAG + 1, FAR);
-                let second = backward(words, LAG + 1, 1);
+                // Each goes through memory, since the loops need every register.
+                let far = black_box(forward(black_box(words), LAG + 1, FAR));
+                let second = black_box(backward(black_box(words), LAG + 1, 1));
                 let fits =
                     |lane: usize| far[lane] ^ twist(word_before(second[lane], 1), second[lane]) == first;
                 // Without an early exit, the common case of no match is vectorised.

@@ -4,7 +4,7 @@
 //! i + 1 items. So the right seed picks many of the earliest opens, however they were dealt to readers.
 
 use super::clues::{Clues, IndexSet};
-use super::lanes::{Anchored, Marks};
+use super::lanes::{Anchored, Marks, remainder};
 use crate::order::Simd;
 
 /// How many of the earliest opens it looks for. More would blunt it, fewer would miss a late first worker.
@@ -18,7 +18,6 @@ pub struct Sieve {
     n: u32,
     early: IndexSet,
     marks: Box<Marks>,
-    /// For remainders by n without dividing (Lemire, Kaser and Kurz).
     reciprocal: u64,
     depth: usize,
     needed: usize,
@@ -88,8 +87,7 @@ impl Sieve {
     /// Whether an epoch that begins with this output begins with an early open. It does on the first rank's node.
     #[inline(always)]
     pub fn anchors(&self, output: u32) -> bool {
-        let fraction = self.reciprocal.wrapping_mul(output.into());
-        self.early.contains((u128::from(fraction).wrapping_mul(self.n.into()) >> 64) as u32)
+        self.early.contains(remainder(output, self.n, self.reciprocal))
     }
 
     #[inline(always)]
