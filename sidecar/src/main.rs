@@ -7,6 +7,7 @@ mod control;
 mod demo;
 mod mount;
 mod mount_table;
+mod passing;
 mod paths;
 mod preflight;
 mod settings;

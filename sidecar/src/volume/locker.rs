@@ -2,17 +2,13 @@
 //!
 //! They lie queued in a socket whose ends the supervisor holds. Its buffer bounds them, to a few hundred.
 
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
 use foreread_fuse_shim::{HandleId, Ino};
 use hashbrown::HashSet;
-use rustix::cmsg_space;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, recvmsg, sendmsg,
-};
+use rustix::net::RecvFlags;
+
+use crate::passing;
 
 /// An inode and one of its live handles, or [`ALL_READERS`].
 pub type Key = (Ino, HandleId);
@@ -32,29 +28,15 @@ impl Locker {
 
     /// Where there is no room, the file's handles get ESTALE after a restart.
     pub fn put(&mut self, key: Key, fd: &OwnedFd) {
-        let (fds, words) = ([fd.as_fd()], [key.0, key.1].map(u64::to_ne_bytes));
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
-        let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        ancillary.push(SendAncillaryMessage::ScmRights(&fds));
-        let message = [IoSlice::new(words.as_flattened())];
-        if !self.keys.contains(&key)
-            && sendmsg(&self.inlet, &message, &mut ancillary, SendFlags::DONTWAIT).is_ok()
-        {
+        if !self.keys.contains(&key) && passing::send(&self.inlet, key.into(), &[fd.as_fd()]).is_ok() {
             self.keys.insert(key);
         }
     }
 
     fn take_oldest(&mut self) -> Option<(Key, OwnedFd)> {
-        let mut words = [[0; 8]; 2];
-        let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(1))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        recvmsg(&self.outlet, &mut [IoSliceMut::new(words.as_flattened_mut())], &mut ancillary, flags)
-            .ok()?;
-        let key = words.map(u64::from_ne_bytes).into();
-        self.keys.remove(&key);
-        let RecvAncillaryMessage::ScmRights(mut fds) = ancillary.drain().next()? else { return None };
-        Some((key, fds.next()?))
+        let (words, mut descriptors) = passing::receive(&self.outlet, RecvFlags::DONTWAIT).ok()?;
+        self.keys.remove(&Key::from(words));
+        Some((words.into(), descriptors.pop()?))
     }
 
     pub fn has_any_of(&self, (ino, handle): Key, is_last_handle: bool) -> bool {
