@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::{SmallVec, smallvec};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -35,6 +35,8 @@ enum Life {
 struct Content {
     life: Life,
     stamp: i64,
+    /// Its own write is moving the file's stamp.
+    is_being_written: bool,
     good: u32,
     chunks: SmallVec<[Chunk; 1]>,
 }
@@ -44,6 +46,8 @@ pub struct DiskCopy {
     key: u64,
     size: u64,
     content: Mutex<Content>,
+    /// Writers take turns, and readers do not wait for them.
+    writing: Mutex<()>,
 }
 
 fn stamp(file: &File) -> Option<i64> {
@@ -52,9 +56,13 @@ fn stamp(file: &File) -> Option<i64> {
 }
 
 impl Content {
+    fn new(life: Life, chunks: SmallVec<[Chunk; 1]>) -> Mutex<Content> {
+        Mutex::new(Content { life, stamp: 0, is_being_written: false, good: 0, chunks })
+    }
+
     fn doubt_if_touched(&mut self, file: &File) {
         let stamp = stamp(file).unwrap_or(!self.stamp);
-        if stamp != self.stamp {
+        if stamp != self.stamp && !self.is_being_written {
             for chunk in &mut self.chunks {
                 if let Chunk::Good(sum) = *chunk {
                     *chunk = Chunk::Unchecked(sum);
@@ -73,12 +81,7 @@ impl Content {
 impl DiskCopy {
     pub fn new(store: Arc<Store>, key: u64, size: u64) -> DiskCopy {
         let chunks = smallvec![Chunk::Absent; chunk_count(size)];
-        DiskCopy {
-            store,
-            key,
-            size,
-            content: Mutex::new(Content { life: Life::Unborn, stamp: 0, good: 0, chunks }),
-        }
+        DiskCopy { store, key, size, content: Content::new(Life::Unborn, chunks), writing: Mutex::new(()) }
     }
 
     /// `sums` is as [`DiskCopy::sums`] gave it.
@@ -94,7 +97,8 @@ impl DiskCopy {
             store,
             key,
             size,
-            content: Mutex::new(Content { life: Life::Sound, stamp: 0, good: 0, chunks }),
+            content: Content::new(Life::Sound, chunks),
+            writing: Mutex::new(()),
         })
     }
 
@@ -198,6 +202,7 @@ impl DiskCopy {
     /// False if the chunk could not be stored.
     pub fn put(&self, index: usize, bytes: &[u8]) -> bool {
         let sum = xxh3_64(bytes);
+        let _turn = self.writing.lock();
         let mut content = self.content.lock();
         let file = match content.life {
             Life::Sound if content.chunks[index] != Chunk::Absent => return true,
@@ -211,12 +216,16 @@ impl DiskCopy {
             Life::Damaged | Life::Stillborn => return false,
         };
         let start = chunk_range(self.size, index).start;
-        match file.and_then(|file| file.write_all_at(bytes, start).map(|()| file)) {
+        let write = || file.and_then(|file| file.write_all_at(bytes, start).map(|()| file));
+        content.is_being_written = true;
+        let written = MutexGuard::unlocked(&mut content, write);
+        content.is_being_written = false;
+        match written {
             Ok(file) => {
                 content.stamp = stamp(&file).unwrap_or(0);
                 content.set_good(index, sum);
                 self.store.counters.cache_bytes_written.add(bytes.len() as u64);
-                true
+                content.life == Life::Sound
             }
             Err(error) => {
                 content.life = Life::Damaged;

@@ -45,6 +45,7 @@ impl Streams {
         (stream.end, stream.reads) = (stream.end.max(read.end), stream.reads.saturating_add(1));
         let mut wanted = 0..0;
         if stream.is_sequential() {
+            self.absorb_those_reached(&mut stream, slack);
             let trust = if stream.start == 0 { TRUST_FROM_THE_START } else { 1 };
             let ahead = ((stream.end - stream.start).saturating_mul(trust) / CHUNK).clamp(1, window as u64);
             let next = stream.end.div_ceil(CHUNK) as usize;
@@ -56,6 +57,17 @@ impl Streams {
         }
         self.0.push(stream);
         wanted
+    }
+
+    /// Threads that take a file's parts in turn read it in order between them.
+    fn absorb_those_reached(&mut self, stream: &mut Stream, slack: u64) {
+        let is_reached = |by: &Stream, next: &Stream| {
+            next.is_sequential() && next.end > by.end && (by.start + 1..=by.end + slack).contains(&next.start)
+        };
+        while let Some(position) = self.0.iter().position(|next| is_reached(stream, next)) {
+            let next = self.0.remove(position);
+            (stream.end, stream.asked) = (next.end, stream.asked.max(next.asked));
+        }
     }
 
     /// Whether a read that was noted belongs to a reader who goes through the file in order.
@@ -80,6 +92,17 @@ mod tests {
         }
         asked.sort_unstable();
         assert_eq!(asked, (101..128).chain(301..328).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn threads_that_take_parts_in_turn_earn_the_whole_window() {
+        let (mut streams, mut furthest) = (Streams::default(), 0);
+        for step in 0..CHUNK / STEP {
+            for start in (0..8).map(|thread| (100 + thread) * CHUNK) {
+                furthest = furthest.max(streams.note(start + step * STEP..start + (step + 1) * STEP, 6).end);
+            }
+        }
+        assert_eq!(furthest, 108 + 6);
     }
 
     #[test]
