@@ -277,15 +277,9 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     ) {
         // A mapping's pages are written through any handle, even one that appends.
         let append = flags.0 & libc::O_APPEND != 0 && !kind.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let data = data.to_vec();
         let send = |reply: ReplyWrite, _: &Call, written| reply.written(written);
-        self.runner.run_as(
-            Wait::Change,
-            req,
-            reply,
-            move |fs, call| fs.write(call, fh.0, offset, &data, append),
-            send,
-        );
+        let write = move |fs: &F, call: &Call, data: &[u8]| fs.write(call, fh.0, offset, data, append);
+        self.runner.run_on_data(req, reply, data, write, send);
     }
 
     fn fallocate(

@@ -47,7 +47,8 @@ impl Kernel {
     /// Serves until the mount is gone. With `resumed`, it first recovers what a dead server had read.
     pub fn serve<F: FileSystem>(self: &Arc<Self>, fs: Arc<F>, resumed: bool) -> io::Result<()> {
         let mut config = fuser::Config::default();
-        config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16));
+        // One more, which a write may hold up.
+        config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16) + 1);
         let resent = resumed && self.features.contains(InitFlags::FUSE_HAS_RESEND);
         let dispatch = Dispatch::new(fs, self.clone(), resumed && !resent);
 

@@ -1,6 +1,6 @@
 //! The kernel's FUSE protocol, over the [`FileSystem`] trait.
 //!
-//! No thread that reads requests may wait for the source. So each operation is first tried on that thread,
+//! Hits must be answered while the source hangs. So each operation is first tried on the thread that read it,
 //! where [`Call::may_wait`] fails, and if it needs the source it is run again on a pool thread.
 
 mod convert;

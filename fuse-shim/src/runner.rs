@@ -41,6 +41,7 @@ pub(crate) struct Runner<F> {
     pool: Pool,
     /// Apart, so that a lock's holder never queues behind those who wait for it.
     lock_pool: Pool,
+    spare_thread: Mutex<()>,
     interrupts: Arc<Interrupts>,
     lost_requests_failed: Once,
     first_request: AtomicU64,
@@ -57,6 +58,7 @@ impl<F: FileSystem> Runner<F> {
             kernel,
             pool: Pool::new("demand", MAX_WAITING_THREADS),
             lock_pool: Pool::new("lock", MAX_WAITING_THREADS),
+            spare_thread: Mutex::new(()),
             interrupts: Arc::default(),
             lost_requests_failed,
             first_request: u64::MAX.into(),
@@ -96,7 +98,40 @@ impl<F: FileSystem> Runner<F> {
         work: impl Fn(&F, &Call) -> Result<T> + Send + 'static,
         send: impl FnOnce(R, &Call, T) + Send + 'static,
     ) {
-        let mut call = Call {
+        let call = self.call_of(req);
+        match work(&self.fs, &call) {
+            Ok(value) => return send(reply, &call, value),
+            Err(Error::Os(errno)) => return reply.fail(errno),
+            Err(Error::WouldWait) => {}
+        }
+        let pending = self.make_pending(call, wait, reply);
+        let pool = if wait == Wait::Lock { &self.lock_pool } else { &self.pool };
+        if !pool.spawn(move || pending.complete(work, send)) {
+            // The reply is dropped with it, which answers EIO.
+            self.interrupts.end(call.id);
+        }
+    }
+
+    /// As `run_as`, for a change that takes the request's data. One at a time runs on the thread that read it,
+    /// which spares a copy of the data. There is a thread to spare for that.
+    pub fn run_on_data<R: Answer, T>(
+        &self,
+        req: &Request,
+        reply: R,
+        data: &[u8],
+        work: impl Fn(&F, &Call, &[u8]) -> Result<T> + Send + 'static,
+        send: impl FnOnce(R, &Call, T) + Send + 'static,
+    ) {
+        if let Some(_turn) = self.spare_thread.try_lock() {
+            let pending = self.make_pending(self.call_of(req), Wait::Change, reply);
+            return pending.complete(|fs, call| work(fs, call, data), send);
+        }
+        let data = data.to_vec();
+        self.run_as(Wait::Change, req, reply, move |fs, call| work(fs, call, &data), send);
+    }
+
+    fn call_of(&self, req: &Request) -> Call {
+        let call = Call {
             id: req.request_id().0 & !RESENT,
             uid: req.uid().unwrap_or(u32::MAX),
             gid: req.gid().unwrap_or(u32::MAX),
@@ -105,37 +140,43 @@ impl<F: FileSystem> Runner<F> {
             can_wait: false,
         };
         self.fail_lost_requests(call.id);
-        match work(&self.fs, &call) {
-            Ok(value) => return send(reply, &call, value),
-            Err(Error::Os(errno)) => return reply.fail(errno),
-            Err(Error::WouldWait) => call.can_wait = true,
-        }
+        call
+    }
 
+    fn make_pending<R: Answer>(&self, call: Call, wait: Wait, reply: R) -> Pending<F, R> {
         let reply = Arc::new(Mutex::new(Some(reply)));
         let aborted = reply.clone();
         let abort =
             move || aborted.lock().take().into_iter().for_each(|reply| reply.fail(wait.early_answer()));
         self.interrupts.begin(call.id, call.thread, wait, Box::new(abort));
-        let (fs, interrupts) = (self.fs.clone(), self.interrupts.clone());
-        let pool = if wait == Wait::Lock { &self.lock_pool } else { &self.pool };
-        let queued = pool.spawn(move || {
-            let mut result = Err(Error::WouldWait);
-            while matches!(result, Err(Error::WouldWait)) && interrupts.is_waiting(call.id) {
-                result = work(&fs, &call);
-            }
-            interrupts.end(call.id);
-            let reply = reply.lock().take();
-            match (reply, result) {
-                (Some(reply), Ok(value)) => send(reply, &call, value),
-                (Some(reply), Err(Error::Os(errno))) => reply.fail(errno),
-                (Some(reply), Err(Error::WouldWait)) => reply.fail(Errno::INTR),
-                // If this was an open, the kernel will never release it.
-                (None, _) => drop(fs.release(&call, call.id)),
-            }
-        });
-        if !queued {
-            // The reply is dropped with it, which answers EIO.
-            self.interrupts.end(call.id);
+        let call = Call { can_wait: true, ..call };
+        Pending { fs: self.fs.clone(), interrupts: self.interrupts.clone(), call, reply }
+    }
+}
+
+/// A call that waits, and whose reply an interrupt may take.
+struct Pending<F, R> {
+    fs: Arc<F>,
+    interrupts: Arc<Interrupts>,
+    call: Call,
+    reply: Arc<Mutex<Option<R>>>,
+}
+
+impl<F: FileSystem, R: Answer> Pending<F, R> {
+    fn complete<T>(self, work: impl Fn(&F, &Call) -> Result<T>, send: impl FnOnce(R, &Call, T)) {
+        let Pending { fs, interrupts, call, reply } = self;
+        let mut result = Err(Error::WouldWait);
+        while matches!(result, Err(Error::WouldWait)) && interrupts.is_waiting(call.id) {
+            result = work(&fs, &call);
+        }
+        interrupts.end(call.id);
+        let reply = reply.lock().take();
+        match (reply, result) {
+            (Some(reply), Ok(value)) => send(reply, &call, value),
+            (Some(reply), Err(Error::Os(errno))) => reply.fail(errno),
+            (Some(reply), Err(Error::WouldWait)) => reply.fail(Errno::INTR),
+            // If this was an open, the kernel will never release it.
+            (None, _) => drop(fs.release(&call, call.id)),
         }
     }
 }

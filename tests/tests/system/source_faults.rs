@@ -1,6 +1,7 @@
 //! The NAS hangs or fails.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -66,6 +67,32 @@ fn a_reader_blocked_on_the_source_can_be_killed() {
             mount.check(name, seed, size);
         }
     }
+}
+
+#[test]
+fn writers_on_a_hung_source_hold_up_no_hit_and_can_be_killed() {
+    // More than there are threads that read requests.
+    const WRITERS: u64 = 20;
+    let site = site();
+    let mount = site.mount(&["--metadata-ttl", "1h"]);
+    mount.check("cached/small", 1, SMALL);
+    let start = |i| {
+        let output = File::create(mount.path(format!("cold/{i}"))).unwrap();
+        let mut writer = Command::new("cat").stdin(Stdio::piped()).stdout(output).spawn().unwrap();
+        writer.stdin.as_mut().unwrap().write_all(b"first").unwrap();
+        eventually("it has written", || fs::read(site.behind(format!("cold/{i}"))).unwrap() == b"first");
+        writer
+    };
+    let mut writers: Vec<_> = (0..WRITERS).map(start).collect();
+    site.nas().set(|nas| nas.hang = true);
+    writers.iter_mut().for_each(|writer| writer.stdin.as_mut().unwrap().write_all(b"second").unwrap());
+    eventually("the writers wait", || site.nas().counters().held >= WRITERS);
+    mount.check("cached/small", 1, SMALL);
+    writers.iter_mut().for_each(|writer| writer.kill().unwrap());
+    for mut writer in writers {
+        eventually("the writer is gone", || writer.try_wait().unwrap().is_some());
+    }
+    site.nas().heal();
 }
 
 #[test]
