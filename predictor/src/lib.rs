@@ -11,6 +11,7 @@ mod fetches;
 pub mod index;
 pub mod order;
 mod plan;
+mod preload;
 mod report;
 mod settings;
 mod store;
@@ -23,7 +24,8 @@ mod world;
 
 pub use engine::Engine;
 pub use event::{Event, FileId, Hint, Kind, ListedEntry, Reader, Served, Time, UserId};
-pub use plan::{Action, Outcome, Placement, Tier, disk_cost};
+pub use plan::{Action, Outcome, PLAN_INTERVAL, Placement, Tier, disk_cost};
+pub use preload::preload;
 pub use report::{Bottleneck, EpochReport, Learned, PlanReport, StreamReport};
 pub use settings::{Settings, Tuning};
 pub use task::{Answer, Task};

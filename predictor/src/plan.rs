@@ -4,6 +4,10 @@ use std::time::Duration;
 
 use crate::{FileId, UserId};
 
+/// The plan is drawn up at most this often, so that a request does not also pay for waking a thread. Only the
+/// answer of a search does not wait.
+pub const PLAN_INTERVAL: Duration = Duration::from_millis(1);
+
 /// Work on the source. Each action is answered by exactly one [`crate::Engine::finished`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {

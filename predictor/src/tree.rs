@@ -4,6 +4,7 @@ use hashbrown::HashTable;
 use std::collections::HashMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::preload::preload;
 use crate::{Event, FileId, Kind};
 
 /// Ids past this are ignored, so that a damaged trace cannot ask for a huge table.
@@ -116,14 +117,31 @@ impl Names {
         if self.nodes.len() <= id.index() {
             self.nodes.resize(id.index() + 1, Node::default());
         }
+        if self.by_name.len() == self.by_name.capacity() {
+            self.index_again();
+        }
         self.bytes.extend_from_slice(name);
         self.nodes[id.index()] = Node { parent: parent.0, name_start, name_len, kind: Some(kind) };
-        let rehash = |&id: &u32| {
+        self.index(id.0);
+        true
+    }
+
+    fn index(&mut self, id: u32) {
+        let hash_of = |&id: &u32| {
             let node = &self.nodes[id as usize];
             hash(node.parent, node.name(&self.bytes))
         };
-        self.by_name.insert_unique(hash(parent.0, name), id.0, rehash);
-        true
+        self.by_name.insert_unique(hash_of(&id), id, hash_of);
+    }
+
+    /// Makes room in the order of the ids. The table's own way would read the names at random.
+    fn index_again(&mut self) {
+        self.by_name = HashTable::with_capacity((self.count() * 3 / 2).max(self.nodes.len() / 4) + 1);
+        for id in 1..self.id_limit() {
+            if self.nodes[id as usize].kind.is_some() {
+                self.index(id);
+            }
+        }
     }
 
     pub fn remove(&mut self, id: FileId) {
@@ -200,6 +218,11 @@ impl Tree {
         if packed == u32::MAX {
             self.huge_sizes.insert(file, bytes);
         }
+    }
+
+    pub(crate) fn preload(&self, file: FileId) {
+        preload(&self.names.nodes, file.index());
+        preload(&self.sizes, file.index());
     }
 
     pub fn size(&self, file: FileId) -> Option<u64> {

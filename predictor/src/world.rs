@@ -39,13 +39,20 @@ impl World {
         self.tree.ancestry(id).any(|above| above == dir)
     }
 
+    pub fn preload(&self, file: FileId) {
+        self.tree.preload(file);
+        self.store.preload(file);
+    }
+
     pub fn needs_fetch(&self, file: FileId) -> bool {
         !self.store.holds(file) && !self.fetches.is_fetching(file) && self.tree.kind(file) == Some(Kind::File)
     }
 
     /// Whether the file is held, and has used up more than `share` of the time that a check holds for.
     pub fn needs_check(&self, file: FileId, share: f64) -> bool {
-        let age = self.settings.metadata_ttl.map(|ttl| ttl.min(Time::from_secs(1 << 26)).mul_f64(share));
-        self.store.is_older(file, self.now, age) && !self.fetches.is_fetching(file)
+        let age = || self.settings.metadata_ttl.map(|ttl| ttl.min(Time::from_secs(1 << 26)).mul_f64(share));
+        self.store.holds(file)
+            && self.store.is_older(file, self.now, age())
+            && !self.fetches.is_fetching(file)
     }
 }

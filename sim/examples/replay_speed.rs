@@ -1,4 +1,4 @@
-//! Times the simulator on traces of growing size.
+//! Times the simulator on traces of growing size: the median of five runs, and their range.
 //!
 //! usage: cargo run --release -p foreread-sim --example replay_speed [FILES...]
 
@@ -6,6 +6,8 @@ use std::time::Instant;
 
 use foreread_proto::trace::{Header, Writer};
 use foreread_sim::{Description, Policy, Scenario, Timing, replay};
+
+const RUNS: usize = 5;
 
 /// A trace of three epochs of `DistributedSampler`, whose seed is found at once.
 fn record(files: u32, out: &std::fs::File) -> anyhow::Result<()> {
@@ -34,19 +36,26 @@ fn main() -> anyhow::Result<()> {
     for files in if sizes.is_empty() { vec![100_000, 1_000_000] } else { sizes } {
         let trace = tempfile::NamedTempFile::new()?;
         record(files, trace.as_file())?;
-        let start = Instant::now();
-        let scenario = Scenario::load(trace.path(), &Timing::default())?;
+        let load = || Scenario::load(trace.path(), &Timing::default());
+        let scenario = load()?;
         let opens = scenario.job.opens.len() as f64;
-        let show = |what: &str, start: Instant| {
-            let seconds = start.elapsed().as_secs_f64();
-            println!("  {what:14}{seconds:7.3} s {:6.2} million opens/s", opens / seconds / 1e6);
+        let show = |what: &str, run: &dyn Fn()| {
+            let mut seconds = [(); RUNS].map(|()| {
+                let start = Instant::now();
+                run();
+                start.elapsed().as_secs_f64()
+            });
+            seconds.sort_by(f64::total_cmp);
+            let [best, rate, worst] = [0, RUNS / 2, RUNS - 1].map(|run| opens / seconds[run] / 1e6);
+            println!(
+                "  {what:14}{:7.3} s {rate:6.2} million opens/s ({worst:.2} to {best:.2})",
+                seconds[RUNS / 2]
+            );
         };
         println!("{opens} opens, {:.1} bytes each", trace.as_file().metadata()?.len() as f64 / opens);
-        show("load", start);
+        show("load", &|| drop(load()));
         for policy in Policy::ALL {
-            let start = Instant::now();
-            scenario.run(policy);
-            show(policy.name(), start);
+            show(policy.name(), &|| drop(scenario.run(policy)));
         }
     }
     Ok(())

@@ -10,6 +10,7 @@ mod queue;
 use std::time::Duration;
 
 use self::queue::{End, Entry, NIL, Queue, memory_cost};
+use crate::preload::preload;
 use crate::tree::MAX_IDS;
 use crate::{FileId, Placement, Settings, Tier, Time, disk_cost};
 
@@ -92,6 +93,10 @@ impl Store {
 
     fn state(&self, file: FileId) -> FileState {
         self.files.get(file.index()).copied().unwrap_or(UNKNOWN)
+    }
+
+    pub fn preload(&self, file: FileId) {
+        preload(&self.files, file.index());
     }
 
     fn entry(&self, file: FileId) -> Option<&Entry> {
@@ -396,12 +401,14 @@ impl Store {
             Some(account) if account.policy == Policy::Recency => (account.unclaimed, End::Oldest, 0),
             Some(account) => (account.unclaimed, End::Newest, GRACE_FILES.min(account.unclaimed.len / 16)),
         };
-        let entries = || queue.iter(&self.slab, from).map(|slot| self.slab[slot as usize]);
-        let closed = |entry: &Entry| self.state(entry.file).handles == 0;
-        let victim = entries().skip(grace as usize).take(MAX_OPEN_SKIPS).find(closed).or(entries().next())?;
-        self.wasted += u64::from(victim.unread);
-        self.forget(victim.file);
-        Some(victim.file)
+        let entries = || queue.iter(&self.slab, from).map(|slot| &self.slab[slot as usize]);
+        entries().nth(grace as usize + 1).inspect(|next| self.preload(next.file));
+        let closed = |entry: &&Entry| self.state(entry.file).handles == 0;
+        let victim = entries().skip(grace as usize).take(MAX_OPEN_SKIPS).find(closed);
+        let &Entry { file, unread, .. } = victim.or_else(|| entries().next())?;
+        self.wasted += u64::from(unread);
+        self.forget(file);
+        Some(file)
     }
 
     /// Evicts what no longer fits, claimed files last.

@@ -10,7 +10,7 @@ use fixedbitset::FixedBitSet;
 use hashbrown::HashMap;
 
 use super::Open;
-use crate::{EpochReport, FileId, Served, Time};
+use crate::{EpochReport, FileId, Served, Time, preload};
 
 /// Counts a stream's opens, from 0.
 pub type Tick = u64;
@@ -59,6 +59,10 @@ pub struct Epoch {
 impl Epoch {
     pub fn has_read(&self, file: FileId) -> bool {
         self.read.contains(file.index())
+    }
+
+    pub fn preload(&self, file: FileId) {
+        preload(self.read.as_slice(), file.index() / usize::BITS as usize);
     }
 
     pub fn opens(&self) -> u64 {
@@ -113,6 +117,7 @@ pub struct Journal {
     pub recent: VecDeque<Seen>,
     pub epoch: Epoch,
     pub epochs_ended: u32,
+    tick: Tick,
     threads: HashMap<u32, Thread>,
     last_repeats: VecDeque<Tick>,
     /// Every open since then is by a thread that was not seen before.
@@ -122,7 +127,7 @@ pub struct Journal {
 impl Journal {
     /// The tick of the next open.
     pub fn tick(&self) -> Tick {
-        self.recent.back().map_or(0, |seen| seen.tick + 1)
+        self.tick
     }
 
     pub fn since(&self, tick: Tick) -> impl DoubleEndedIterator<Item = &Seen> {
@@ -141,7 +146,8 @@ impl Journal {
     }
 
     pub fn record(&mut self, open: Open, at: Time, owned: bool, foreseen: bool) -> Seen {
-        let tick = self.tick();
+        let tick = self.tick;
+        self.tick += 1;
         let mut seen = Seen { open, tick, at, owned, foreseen, is_repeat: false };
         self.epoch.add(&mut seen);
         if seen.is_repeat && !owned {

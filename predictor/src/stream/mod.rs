@@ -82,6 +82,10 @@ pub struct Stream {
     room: Room,
     /// When the plan was last sized. `None` once something has changed.
     reviewed: Option<(Time, Tick)>,
+    /// The plan has nothing more to give before this tick, unless something changes.
+    rests_until: Tick,
+    /// How far ahead held files are checked against the source. `None` where checks would run out too soon.
+    check_horizon: Option<u32>,
     locked: Option<Lock>,
 }
 
@@ -106,6 +110,8 @@ impl Stream {
             pace: Pace::default(),
             room: Room::default(),
             reviewed: None,
+            rests_until: 0,
+            check_horizon: None,
             locked: None,
         }
     }
@@ -182,12 +188,19 @@ impl Stream {
         self.dataset.widen(world, open.file);
         self.companions.sample_opened();
         let verdict = self.passes.open(open, self.journal.tick(), &mut world.store);
+        if let Some(soon) = verdict.soon {
+            world.preload(soon);
+            self.journal.epoch.preload(soon);
+        }
         let seen = self.journal.record(*open, world.now, verdict.owned, verdict.foreseen);
         self.journal.add_stall(open.waited);
         self.onsets.record(&seen);
         let could_fetch_more = self.in_flight < self.room.max_in_flight.min(world.fetches.limit() / 2);
         self.pace.opened(open.served, verdict.foreseen, could_fetch_more);
         self.pace.sized(world.tree.size(open.file));
+        if !verdict.foreseen {
+            self.rests_until = 0;
+        }
         self.warm_for(open.file, world);
         self.recognise(world, &verdict);
     }

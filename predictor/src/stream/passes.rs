@@ -24,6 +24,7 @@ const CUT_AT_LEAST: u64 = 32;
 const SHOWS_ITS_SHAPE: u64 = 1024;
 /// Strays among explained opens say nothing against an epoch that is yet to begin.
 const STRAY_RUN: Tick = 8;
+const PRELOAD_OPENS: u32 = 2;
 
 pub struct Followed {
     pub id: u64,
@@ -55,6 +56,8 @@ pub struct Verdict {
     pub foreseen: bool,
     /// The pass that this open brought to life.
     pub woke: Option<u64>,
+    /// A file that is about to be opened.
+    pub soon: Option<FileId>,
 }
 
 #[derive(Default)]
@@ -125,11 +128,14 @@ impl Passes {
     }
 
     pub fn open(&mut self, open: &Open, tick: Tick, store: &mut Store) -> Verdict {
-        let consider = |followed: &mut Followed| followed.pass.consider(open.file, open.thread, tick as u32);
-        let sightings = self.all.iter_mut().map(consider).enumerate();
-        let best: Option<(usize, Sighting)> = sightings
-            .filter_map(|(i, sighting)| Some((i, sighting?)))
-            .max_by_key(|&(i, sighting)| (sighting.merit(), std::cmp::Reverse(i)));
+        let mut best: Option<(usize, Sighting)> = None;
+        for (i, followed) in self.all.iter_mut().enumerate() {
+            if let Some(sighting) = followed.pass.consider(open.file, open.thread, tick as u32)
+                && best.as_ref().is_none_or(|(_, older)| sighting.merit() > older.merit())
+            {
+                best = Some((i, sighting));
+            }
+        }
         let mut verdict = Verdict::default();
         if let Some((i, sighting)) = best {
             let followed = &mut self.all[i];
@@ -138,6 +144,8 @@ impl Passes {
             verdict.owned = sighting.explained || (was_live && sighting.is_plausible());
             verdict.foreseen = sighting.foreseen;
             if sighting.explained {
+                verdict.soon = followed.pass.later(sighting.position, PRELOAD_OPENS);
+                verdict.soon.inspect(|&file| followed.pass.sequence.preload(file));
                 followed.explains(1, tick);
                 self.last_explained = tick;
                 verdict.woke = (!was_live).then_some(followed.id);

@@ -23,8 +23,16 @@ const SEARCH_FIRST_OPENS: u64 = 1024;
 const MAX_CHECKS_FOR_AN_OPEN: f64 = 8.0;
 /// A stage of a search this cheap is always worth running.
 const TRIFLING: Duration = Duration::from_millis(50);
+/// The plan is topped up once this part of its lookahead is used: in a batch, that takes far less time.
+const TOP_UP_PARTS: u32 = 32;
+/// Past the files of one top-up.
+const PRELOAD_CLAIMS: u32 = 20;
 /// After this many epochs with no order found, a job is taken to have none.
 const HOPELESS_EPOCHS: u32 = 3;
+
+fn ttl_seconds(world: &World) -> f64 {
+    world.settings.metadata_ttl.map_or(f64::INFINITY, |ttl| ttl.as_secs_f64())
+}
 
 impl Stream {
     fn files_in_a_sample(&self) -> u32 {
@@ -51,9 +59,13 @@ impl Stream {
         if self.reviewed.is_none_or(|(_, reviewed)| reviewed < tick) {
             self.pace.measure(&self.journal);
         }
-        self.reviewed = Some((world.now, tick));
+        (self.reviewed, self.rests_until) = (Some((world.now, tick)), 0);
         self.passes.tidy(tick, &mut world.store);
         self.room = self.pace.room(world, self.owner, window, self.files_in_a_sample());
+        self.check_horizon = self.are_checks_useful(world).then(|| {
+            // A check that is made too early has run out when its file is opened.
+            ((self.pace.rate * ttl_seconds(world) / 4.0) as u32).max(16).min(self.room.lookahead)
+        });
         if self.passes.claims() > self.room.claims + self.room.claims / 8 {
             // Its share has shrunk. What it needs soonest is claimed again at once.
             self.passes.all.iter_mut().for_each(|followed| followed.pass.release_all(&mut world.store));
@@ -110,13 +122,12 @@ impl Stream {
 
     /// The checks that each open must pay for, to keep the whole list fresh. `None` if that is too many.
     fn checks_for_an_open(&self, world: &World) -> Option<f64> {
-        let ttl = world.settings.metadata_ttl.map_or(f64::INFINITY, |ttl| ttl.as_secs_f64());
-        let checks = f64::from(self.dataset.len()?) / (self.pace.rate * ttl);
+        let checks = f64::from(self.dataset.len()?) / (self.pace.rate * ttl_seconds(world));
         (checks <= MAX_CHECKS_FOR_AN_OPEN && self.are_checks_useful(world)).then_some(checks)
     }
 
     fn are_checks_useful(&self, world: &World) -> bool {
-        world.settings.metadata_ttl.is_none_or(|ttl| ttl.as_secs_f64() > 4.0 * self.pace.latency())
+        ttl_seconds(world) > 4.0 * self.pace.latency()
     }
 
     pub(super) fn warm_for(&mut self, opened: FileId, world: &mut World) {
@@ -139,7 +150,19 @@ impl Stream {
         if let Some(listing) = self.dataset.next_listing(world, user) {
             return Some(listing);
         }
-        while self.in_flight < self.room.max_in_flight {
+        if self.samples() < self.rests_until || self.in_flight >= self.room.max_in_flight {
+            return None;
+        }
+        let action = self.next_on_files(world);
+        if action.is_none() && self.warm.is_none() {
+            self.rests_until = self.samples() + u64::from(self.room.lookahead / TOP_UP_PARTS).max(1);
+        }
+        action
+    }
+
+    fn next_on_files(&mut self, world: &mut World) -> Option<Action> {
+        let user = self.user;
+        loop {
             if let Some(action) = self.companions.next_action(world, user) {
                 return Some(action);
             }
@@ -155,7 +178,6 @@ impl Stream {
                 return Some(Action::Fetch { file, user });
             }
         }
-        None
     }
 
     pub(super) fn claims(&self) -> u32 {
@@ -194,23 +216,19 @@ impl Stream {
             let earned =
                 if is_unproven { (RAMP * followed.explained).min(reach.into()) as u32 } else { reach };
             let reach = self.passes.reach_of(i, earned, most);
+            let pass = &mut self.passes.all[i].pass;
             if reach > 0
-                && let Some(file) = self.passes.all[i].pass.claim_next(reach, self.owner, &mut world.store)
+                && let Some(position) = pass.claim_next(reach, self.owner, &mut world.store)
             {
-                return Some(file);
+                pass.later(position, PRELOAD_CLAIMS).inspect(|&later| world.preload(later));
+                return pass.later(position, 0);
             }
         }
     }
 
     /// A held file that would be stale by the time it is opened.
     fn next_check(&mut self, world: &World) -> Option<FileId> {
-        if !self.are_checks_useful(world) {
-            return None;
-        }
-        // A check that is made too early has run out when its file is opened.
-        let ttl = world.settings.metadata_ttl.map_or(f64::INFINITY, |ttl| ttl.as_secs_f64());
-        let horizon = ((self.pace.rate * ttl / 4.0) as u32).max(16).min(self.room.lookahead);
-        let horizon = self.reach_of_a_job(horizon);
+        let horizon = self.reach_of_a_job(self.check_horizon?);
         for i in 0..self.passes.all.len() {
             let reach = self.passes.reach_of(i, horizon, horizon);
             let mut due =
@@ -233,6 +251,7 @@ impl Stream {
         }
         if let Action::List { dir, .. } = action {
             self.dataset.listed(dir);
+            self.rests_until = 0;
         }
         self.wake_if_ready(world);
     }

@@ -70,18 +70,23 @@ impl Chains {
 
     /// The longest chain that an open of `position` would extend.
     pub fn find(&self, position: u32, thread: u32, tick: u32, stride: u32) -> Chain {
-        let own = self.threads.get(&thread).into_iter().flat_map(|thread| thread.last).filter(|link| {
+        let mut best = None;
+        for link in self.threads.get(&thread).map_or(&[][..], |thread| &thread.last) {
             let distance = position.wrapping_sub(link.position);
-            link.position < position && distance % stride == 0 && distance / stride <= self.own_reach
-        });
+            if link.position < position && distance <= self.own_reach * stride && distance % stride == 0 {
+                best = best.max(Some((link.length, link.position)));
+            }
+        }
         let memory = if thread == 0 { self.memory.max(2) } else { self.memory };
-        let before = (1..=self.any_reach).filter_map(|steps| position.checked_sub(steps * stride));
-        let any = before.filter_map(|position| {
-            let link = self.recent[bucket(position)];
-            (link.position == position && tick.wrapping_sub(link.tick) <= memory).then_some(link)
-        });
-        match own.chain(any).max_by_key(|link| (link.length, link.position)) {
-            Some(link) => Chain { length: link.length.saturating_add(1), previous: Some(link.position) },
+        for steps in 1..self.any_reach + 1 {
+            let Some(before) = position.checked_sub(steps * stride) else { break };
+            let link = &self.recent[bucket(before)];
+            if link.position == before && tick.wrapping_sub(link.tick) <= memory {
+                best = best.max(Some((link.length, before)));
+            }
+        }
+        match best {
+            Some((length, before)) => Chain { length: length.saturating_add(1), previous: Some(before) },
             None => Chain::default(),
         }
     }

@@ -136,8 +136,12 @@ fn with_neighbours(samples: &[Sample], distance: u32) -> Vec<u32> {
     let mut all: Vec<u32> = samples.iter().map(|sample| sample.position).collect();
     all.sort_unstable();
     all.dedup();
-    let has = |position: u32| all.binary_search(&position).is_ok();
-    all.iter().copied().filter(|&p| has(p.wrapping_add(distance)) || has(p.wrapping_sub(distance))).collect()
+    let has_neighbour = |&i: &usize| {
+        let near = &all[i.saturating_sub(distance as usize)..all.len().min(i + distance as usize + 1)];
+        let has = |position: u32| near.binary_search(&position).is_ok();
+        has(all[i].wrapping_add(distance)) || has(all[i].wrapping_sub(distance))
+    };
+    (0..all.len()).filter(has_neighbour).map(|i| all[i]).collect()
 }
 
 fn offsets(positions: &[u32], period: u32) -> Vec<u32> {

@@ -54,7 +54,7 @@ pub enum State {
 /// An open, placed in the sequence.
 #[derive(Clone, Copy)]
 pub struct Sighting {
-    position: u32,
+    pub position: u32,
     thread: u32,
     chain: Chain,
     near: bool,
@@ -184,16 +184,16 @@ impl Pass {
     /// Places an open. Every pass sees every open of its stream.
     pub fn consider(&mut self, file: FileId, thread: u32, tick: u32) -> Option<Sighting> {
         let stride = self.deal.stride();
-        let mut positions = self.sequence.positions(file);
-        if positions.len() > 1 {
-            let behind = |i: usize| self.deal.position(i, self.lanes[i].released);
-            let from = (0..self.lanes.len()).map(behind).min().unwrap_or(0);
-            positions = &positions[positions.partition_point(|&p| p < from).min(positions.len() - 1)..];
-        }
-        let unread = positions.iter().rev().skip(positions.len().saturating_sub(64));
-        let (position, chain) = unread
-            .map(|&position| (position, self.chains.find(position, thread, tick, stride)))
-            .max_by_key(|&(position, chain)| (!self.read[position as usize], chain.length))?;
+        let chain_to = |position| self.chains.find(position, thread, tick, stride);
+        let position = match self.sequence.positions(file) {
+            &[only] => only,
+            several => *self
+                .ahead_of_readers(several)
+                .iter()
+                .rev()
+                .max_by_key(|&&position| (!self.read[position as usize], chain_to(position).length))?,
+        };
+        let chain = chain_to(position);
         self.chains.record(position, thread, tick, stride, chain);
 
         let share = self.deal.share_of(position);
@@ -210,6 +210,14 @@ impl Pass {
         let within_reach = near || (distance <= MAX_SPREAD && self.state == State::Live);
         let explained = chain.length >= needed && within_reach && !self.read[position as usize];
         Some(Sighting { position, thread, chain, near, explained, foreseen: self.claimed[position as usize] })
+    }
+
+    /// Of the positions of a file that repeats, the first few that the readers have not left behind.
+    fn ahead_of_readers<'a>(&self, positions: &'a [u32]) -> &'a [u32] {
+        let behind = |i: usize| self.deal.position(i, self.lanes[i].released);
+        let from = (0..self.lanes.len()).map(behind).min().unwrap_or(0);
+        let first = positions.partition_point(|&p| p < from).min(positions.len().saturating_sub(1));
+        &positions[first..positions.len().min(first + 64)]
     }
 
     /// Takes an open that no other pass has a better claim to.
@@ -356,8 +364,8 @@ impl Pass {
         }
     }
 
-    /// Claims the most urgent file, up to `lookahead` files past the frontiers of all lanes together.
-    pub fn claim_next(&mut self, lookahead: u32, owner: Owner, store: &mut Store) -> Option<FileId> {
+    /// Claims the most urgent position, up to `lookahead` files past the frontiers of all lanes together.
+    pub fn claim_next(&mut self, lookahead: u32, owner: Owner, store: &mut Store) -> Option<u32> {
         let reach = lookahead.div_ceil(self.lanes.len() as u32);
         // More would push out files that this epoch has yet to read.
         self.urgent.truncate(lookahead as usize);
@@ -367,12 +375,16 @@ impl Pass {
                 None => self.next_position(reach, |lane| &mut lane.planned)?,
             } as usize;
             if !self.read[position] && !self.claimed.put(position) {
-                let file = self.sequence.files()[position];
                 self.claims += 1;
-                store.claim(file, owner);
-                return Some(file);
+                store.claim(self.sequence.files()[position], owner);
+                return Some(position as u32);
             }
         }
+    }
+
+    /// The file that the readers' rank takes `steps` after `position`, or one near it.
+    pub fn later(&self, position: u32, steps: u32) -> Option<FileId> {
+        self.sequence.files().get(position as usize + (steps * self.deal.stride()) as usize).copied()
     }
 
     /// Yields each unread file once, as it comes within `horizon` files of the readers.

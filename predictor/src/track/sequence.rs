@@ -1,6 +1,7 @@
 //! A list of files that can also be read backwards, from a file to its positions.
 
 use crate::FileId;
+use crate::preload::preload;
 
 const ABSENT: u32 = u32::MAX;
 
@@ -55,6 +56,12 @@ impl Sequence {
                 let rest = &positions[positions.partition_point(|&p| self.files[p as usize] < file)..];
                 &rest[..rest.partition_point(|&p| self.files[p as usize] == file)]
             }
+        }
+    }
+
+    pub fn preload(&self, file: FileId) {
+        if let Inverse::Table { first, positions } = &self.inverse {
+            preload(positions, file.0.wrapping_sub(*first) as usize);
         }
     }
 

@@ -107,7 +107,6 @@ impl Replay<'_> {
         };
         (worker.batch, worker.position) = (Some(batch), self.job.batches[batch].opens.start);
         self.tell_until(self.job.batches[batch].told as usize);
-        self.preload(id % self.job.nodes, self.job.batches[batch].opens.clone());
         self.open_next(id);
         true
     }
@@ -146,7 +145,6 @@ impl Replay<'_> {
         self.tally.of(batch.epoch).stalled += waited as f64;
         let (node, waited) = (id % self.job.nodes, Duration::from_micros(waited));
         self.tell(node, &Event::Close { file: open.file, reader: open.reader, waited, bytes_read: None });
-        self.drain(node);
         if !is_last {
             self.open_next(id);
         } else if self.job.phases[self.loader.phase].own_steps.is_some() {

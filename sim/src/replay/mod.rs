@@ -3,20 +3,20 @@
 //! It is a closed loop, driven by one queue of timers: `loader` plays the workers and the accelerator,
 //! `node` the sidecars, and `link` the NAS. Nothing reads a clock, so a replay always gives the same result.
 
+mod clock;
 mod link;
 mod loader;
 mod node;
 mod tally;
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use foreread_predictor::{Settings, Time};
 use foreread_proto::trace::Record;
 
+use self::clock::{Clock, Timer};
 use crate::job::Job;
-use crate::{Micros, Nas, Policy, Run};
+use crate::{Nas, Policy, Run};
 
 /// What a job is replayed against.
 #[derive(Clone, Debug)]
@@ -39,61 +39,6 @@ impl Setup {
 
 /// Hears what the first node would have written in a trace.
 pub type Tap<'a> = &'a mut dyn FnMut(Time, &Record);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    /// The job is between phases, and has something to tell or is about to start.
-    BeforePhase,
-    FileUsed {
-        worker: u32,
-    },
-    OwnStepDone {
-        worker: u32,
-    },
-    StepDone,
-    /// The request's round trips before its data are over.
-    Opened {
-        request: u32,
-    },
-    ChunkSent {
-        request: u32,
-    },
-    Received {
-        request: u32,
-    },
-    Searched {
-        node: u32,
-        task: u32,
-    },
-    Wake {
-        node: u32,
-    },
-}
-
-#[derive(Default)]
-struct Clock {
-    now: Micros,
-    /// The count of timers set breaks ties, the earliest first.
-    timers: BinaryHeap<Reverse<(Micros, u64, Timer)>>,
-    set: u64,
-}
-
-impl Clock {
-    fn time(&self) -> Time {
-        Time::from_micros(self.now)
-    }
-
-    fn after(&mut self, delay: Micros, timer: Timer) {
-        self.set += 1;
-        self.timers.push(Reverse((self.now.saturating_add(delay), self.set, timer)));
-    }
-
-    fn advance(&mut self) -> Option<Timer> {
-        let Reverse((at, _, timer)) = self.timers.pop()?;
-        self.now = at;
-        Some(timer)
-    }
-}
 
 struct Replay<'a> {
     job: &'a Job,
@@ -134,6 +79,7 @@ pub fn replay<'a>(job: &'a Job, policy: Policy, setup: &'a Setup, tap: Option<Ta
             Timer::ChunkSent { request } => replay.link.send_chunk(&mut replay.clock, request),
             Timer::Received { request } => replay.request_done(request),
             Timer::Searched { node, task } => replay.searched(node, task),
+            Timer::Plan { node } => replay.plan(node),
             Timer::Wake { node } => replay.wake(node),
         }
     }

@@ -1,11 +1,10 @@
 //! A sidecar in motion: it serves opens, and carries out its cache's plan as the daemon does.
 
-use std::hint::black_box;
-use std::ops::Range;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use foreread_predictor::{Action, Answer, Event, FileId, Outcome, Served, Tier};
+use fixedbitset::FixedBitSet;
+use foreread_predictor::{Action, Answer, Event, FileId, Outcome, PLAN_INTERVAL, Served, Tier, preload};
 use foreread_proto::trace::Record;
 use hashbrown::HashMap;
 use slab::Slab;
@@ -21,14 +20,11 @@ use crate::{Micros, Policy, micros};
 const ENTRIES_IN_A_TRIP: usize = 200;
 /// A timer that is already due is put off this long, so that time always moves on.
 const SOONEST_WAKE: Micros = 100;
-/// In opens: past the usual lookahead, so that a prefetch finds its file's rows too.
-const PRELOAD_AHEAD: usize = 2048;
+const PRELOAD_OPENS: usize = 2;
 
 #[derive(Clone, Copy, Default)]
 struct FileState {
-    is_held: bool,
     is_in_flight: bool,
-    is_unread_prefetch: bool,
     is_size_told: bool,
     /// One more than the second in which it was last checked against the source, or 0.
     checked: u32,
@@ -37,9 +33,14 @@ struct FileState {
 pub struct Node<'a> {
     pub cache: Box<dyn Cache + 'a>,
     files: Vec<FileState>,
+    /// Apart and dense, since an eviction cannot be foreseen and preloaded.
+    held: FixedBitSet,
+    unread_prefetches: FixedBitSet,
     fetches: HashMap<FileId, u32>,
     /// Searches run on real threads, but each is answered at its virtual time.
     searches: Slab<JoinHandle<Answer>>,
+    has_news: bool,
+    rests_until: Micros,
     wake_at: Option<Micros>,
     is_started: bool,
 }
@@ -49,9 +50,13 @@ impl<'a> Node<'a> {
         let files = vec![FileState::default(); job.sizes.len()];
         Node {
             cache,
+            held: FixedBitSet::with_capacity(files.len()),
+            unread_prefetches: FixedBitSet::with_capacity(files.len()),
             files,
             fetches: HashMap::new(),
             searches: Slab::new(),
+            has_news: false,
+            rests_until: 0,
             wake_at: None,
             is_started: false,
         }
@@ -63,15 +68,19 @@ impl Replay<'_> {
         &mut self.nodes[node as usize].files[file.index()]
     }
 
-    /// Brings the tables' rows for some later opens into the processor's cache. A shuffle makes each a miss,
-    /// and misses in one loop overlap.
-    pub(super) fn preload(&self, node: u32, positions: Range<u32>) {
-        let later =
-            self.job.opens.iter().skip(positions.start as usize + PRELOAD_AHEAD).take(positions.len());
-        let files = &self.nodes[node as usize].files;
-        black_box(later.fold(0, |all, open| {
-            all ^ self.job.size(open.file) ^ u64::from(files[open.file.index()].checked)
-        }));
+    fn holds(&self, node: u32, file: FileId) -> bool {
+        self.nodes[node as usize].held.contains(file.index())
+    }
+
+    fn set_held(&mut self, node: u32, file: FileId, is_held: bool, is_unread_prefetch: bool) {
+        let node = &mut self.nodes[node as usize];
+        node.held.set(file.index(), is_held);
+        node.unread_prefetches.set(file.index(), is_unread_prefetch);
+    }
+
+    fn preload(&self, node: u32, file: FileId) {
+        preload(&self.job.sizes, file.index());
+        preload(&self.nodes[node as usize].files, file.index());
     }
 
     fn record(&mut self, node: u32, record: impl FnOnce() -> Record) {
@@ -92,10 +101,11 @@ impl Replay<'_> {
             && let Some(engine) = self.nodes[node as usize].cache.engine()
         {
             engine.dropped(id);
+            self.set_held(node, id, false, false);
             let state = self.file(node, id);
             *state = FileState { is_in_flight: state.is_in_flight, ..FileState::default() };
         }
-        self.drain(node);
+        self.note_news(node);
     }
 
     /// Gives the node what the recorded mount started with. It waits for the first open, by when the files
@@ -111,20 +121,20 @@ impl Replay<'_> {
         for &(file, _, pinned) in
             job.warm_start.files.iter().filter(|(file, ..)| file.index() < job.sizes.len())
         {
-            if self.file(node, file).is_held {
+            if self.holds(node, file) {
                 continue;
             }
             let cache = &mut self.nodes[node as usize].cache;
             if let Some(engine) = cache.engine() {
                 engine.restore_file(file, job.size(file), pinned);
-                self.file(node, file).is_held = true;
+                self.set_held(node, file, true, false);
             } else {
                 let placement = cache.place(now, file, job.size(file));
                 self.evict(node, placement.evict);
-                self.file(node, file).is_held = placement.tier.is_some();
+                self.set_held(node, file, placement.tier.is_some(), false);
             }
         }
-        self.drain(node);
+        self.note_news(node);
     }
 
     fn second(&self) -> u32 {
@@ -142,13 +152,14 @@ impl Replay<'_> {
     /// Begins the open at `position`. `file_arrived` follows, at once or when the NAS has answered.
     pub(super) fn open(&mut self, node: u32, worker: u32, position: u32) -> Served {
         self.warm_up(node);
+        self.job.opens.get(position as usize + PRELOAD_OPENS).inspect(|soon| self.preload(node, soon.file));
         let open = self.job.opens[position as usize];
         let file = open.file;
         let state = *self.file(node, file);
-        self.file(node, file).is_unread_prefetch = false;
+        self.nodes[node as usize].unread_prefetches.remove(file.index());
         let served = match state {
             FileState { is_in_flight: true, .. } => Served::Late,
-            FileState { is_held: true, .. } => Served::Hit,
+            _ if self.holds(node, file) => Served::Hit,
             _ => Served::Miss,
         };
         self.nodes[node as usize].cache.opened(position, file);
@@ -162,7 +173,7 @@ impl Replay<'_> {
             Some(request) => self.link.requests[request as usize].waiting.push(worker),
             None => self.file_arrived(worker),
         }
-        self.drain(node);
+        self.note_news(node);
         served
     }
 
@@ -208,9 +219,8 @@ impl Replay<'_> {
 
     fn evict(&mut self, node: u32, files: Vec<FileId>) {
         for file in files {
-            let state = self.file(node, file);
-            state.is_held = false;
-            let was_wasted = std::mem::take(&mut state.is_unread_prefetch);
+            let was_wasted = self.nodes[node as usize].unread_prefetches.contains(file.index());
+            self.set_held(node, file, false, false);
             self.tally.now().wasted += u64::from(was_wasted);
         }
     }
@@ -230,15 +240,14 @@ impl Replay<'_> {
         }
         let placement = self.nodes[node as usize].cache.place(self.clock.time(), file, bytes);
         self.evict(node, placement.evict);
-        let (is_held, checked) = (placement.tier.is_some(), self.second());
-        let state = self.file(node, file);
-        *state = FileState { is_held, is_unread_prefetch: is_held && !is_awaited, checked, ..*state };
+        let is_held = placement.tier.is_some();
+        self.set_held(node, file, is_held, is_held && !is_awaited);
+        self.file(node, file).checked = self.second();
         if placement.tier == Some(Tier::Disk) {
             self.tally.now().ssd_bytes += bytes as f64;
         }
         if is_held || is_awaited {
             self.link.send_chunk(&mut self.clock, id);
-            self.drain(node);
         } else {
             self.request_done(id);
         }
@@ -267,7 +276,7 @@ impl Replay<'_> {
             self.nodes[node as usize].cache.finished(self.clock.time(), action, outcome);
         }
         waiting.into_iter().for_each(|worker| self.file_arrived(worker));
-        self.drain(node);
+        self.note_news(node);
     }
 
     /// Starts the action, or says why nothing came of it.
@@ -279,10 +288,10 @@ impl Replay<'_> {
             {
                 Err(Outcome::Refused)
             }
-            Action::Fetch { file, .. } => match self.file(node, file) {
-                FileState { is_held: false, is_in_flight: false, .. } => Ok(self.fetch(node, file, asked)),
-                _ => Err(Outcome::Skipped),
-            },
+            Action::Fetch { file, .. } if self.holds(node, file) || self.file(node, file).is_in_flight => {
+                Err(Outcome::Skipped)
+            }
+            Action::Fetch { file, .. } => Ok(self.fetch(node, file, asked)),
             Action::Revalidate { file, .. } => Ok(self.request(node, file, asked, 1, None)),
             Action::List { dir, .. } => match job.listings.get(&dir).map(|&at| &job.script[at].event) {
                 Some(Event::Listing { entries, .. }) => {
@@ -291,8 +300,7 @@ impl Replay<'_> {
                 _ => Err(Outcome::Refused),
             },
             Action::ReadManifest { file, .. } if job.manifests.contains_key(&file) => {
-                let is_held =
-                    self.nodes[node as usize].files.get(file.index()).is_some_and(|state| state.is_held);
+                let is_held = self.holds(node, file);
                 let (trips, bytes) =
                     if is_held { (0, None) } else { (TRIPS_FOR_A_FILE - 1, Some(job.size(file))) };
                 Ok(self.request(node, file, asked, trips, bytes))
@@ -301,19 +309,43 @@ impl Replay<'_> {
         }
     }
 
+    /// Has the plan drawn up: at once, or as the daemon does, once it has rested since the last time.
+    fn note_news(&mut self, node: u32) {
+        let Node { has_news, rests_until, .. } = &mut self.nodes[node as usize];
+        if std::mem::replace(has_news, true) {
+            return;
+        }
+        match rests_until.saturating_sub(self.clock.now) {
+            0 => self.plan(node),
+            rest => self.clock.after(rest, Timer::Plan { node }),
+        }
+    }
+
     /// Carries out whatever the cache wants now.
-    pub(super) fn drain(&mut self, node: u32) {
+    pub(super) fn plan(&mut self, node: u32) {
         let now = self.clock.time();
-        loop {
+        self.nodes[node as usize].has_news = false;
+        let mut is_planning = true;
+        while std::mem::take(&mut is_planning) {
+            let mut actions = Vec::new();
+            while let Some(action) = self.nodes[node as usize].cache.next_action(now) {
+                if let Action::Fetch { file, .. } = action {
+                    self.preload(node, file);
+                }
+                actions.push(action);
+            }
             let evictions = self.nodes[node as usize].cache.take_evictions();
             self.evict(node, evictions);
-            let Some(action) = self.nodes[node as usize].cache.next_action(now) else { break };
-            if let Err(outcome) = self.start(node, action) {
-                self.nodes[node as usize].cache.finished(now, action, outcome);
+            for action in actions {
+                if let Err(outcome) = self.start(node, action) {
+                    self.nodes[node as usize].cache.finished(now, action, outcome);
+                    is_planning = true;
+                }
             }
         }
-        let Node { cache, searches, wake_at, .. } = &mut self.nodes[node as usize];
+        let Node { cache, searches, wake_at, rests_until, .. } = &mut self.nodes[node as usize];
         let Some(engine) = cache.engine() else { return };
+        *rests_until = self.clock.now.saturating_add(micros(PLAN_INTERVAL));
         while searches.len() < self.setup.search_cores as usize
             && let Some(task) = engine.next_task(now)
         {
@@ -338,13 +370,13 @@ impl Replay<'_> {
         if let Some(engine) = cache.engine() {
             engine.answer(self.clock.time(), answer);
         }
-        self.drain(node);
+        self.plan(node);
     }
 
     pub(super) fn wake(&mut self, node: u32) {
         // A timer that an earlier one replaced is ignored.
         if self.nodes[node as usize].wake_at.take_if(|due| *due <= self.clock.now).is_some() {
-            self.drain(node);
+            self.note_news(node);
         }
     }
 }

@@ -24,8 +24,6 @@ use super::{Volume, bounded};
 use crate::config::Config;
 use recorder::Recorder;
 
-/// News is taken in batches this far apart, so that a request does not also pay for waking a thread.
-const BATCH_TIME: Duration = Duration::from_millis(1);
 /// How often a busy mount looks at the cache disk's free space.
 const BUDGET_INTERVAL: Duration = Duration::from_secs(1);
 /// How long after its last work the mount gives freed memory back.
@@ -174,7 +172,7 @@ impl Volume {
     pub(super) fn drive(&self) {
         loop {
             let wake = self.carry_out_plan();
-            std::thread::sleep(BATCH_TIME);
+            self.mailbox.rest();
             let tidy_at = self.clock.now() + TIDY_DELAY;
             if !self.mailbox.await_news(Some(wake.map_or(tidy_at, |wake| wake.min(tidy_at))))
                 && wake.is_none_or(|wake| wake > tidy_at)
