@@ -159,6 +159,9 @@ fn record_as_json(tree: &mut Tree, at: Time, record: &Record) -> Value {
         }
         Record::Learned(learned) => json!({"record": "learned", "bytes": learned.value.len()}),
         Record::Missing { thread } => json!({"record": "missing", "thread": thread}),
+        Record::Skipped { file, skips } => {
+            json!({"record": "skipped", "path": path(tree, *file), "skips": skips})
+        }
         Record::Dropped(count) => json!({"record": "dropped", "count": count}),
         Record::Imported { timed } => json!({"record": "imported", "timed": timed}),
     };

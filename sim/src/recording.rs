@@ -76,6 +76,8 @@ pub struct Recording {
     pub warm_start: WarmStart,
     /// How many missing names a reader looked up just before it opened the file.
     pub probes: HashMap<FileId, u8>,
+    /// How often the file's last reader to do so skipped ahead in it.
+    pub skips: HashMap<FileId, u8>,
     pub dropped: u64,
     pub cut_off: bool,
     pub length: Micros,
@@ -172,6 +174,9 @@ impl Recording {
             Record::Missing { thread } => {
                 let count = pending.probes.entry(thread).or_default();
                 *count = count.saturating_add(1);
+            }
+            Record::Skipped { file, skips } => {
+                _ = self.skips.insert(file, skips.try_into().unwrap_or(u8::MAX))
             }
             Record::Dropped(count) => self.dropped = self.dropped.saturating_add(count),
             Record::Imported { timed } => (self.imported, self.timed) = (true, timed),

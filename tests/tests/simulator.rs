@@ -1,6 +1,7 @@
 //! `sim`, `tune` and `trace`, as a user runs them.
 
 use std::fs;
+use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use foreread_predictor::order::Order;
@@ -107,6 +108,25 @@ fn a_mounts_trace_replays_without_the_data() {
     assert_eq!(document["dataset"]["files"], 200);
     let epochs = document["runs"][0]["epochs"].as_array().unwrap();
     assert_eq!(epochs.iter().map(|epoch| &epoch["nas_bytes"]).collect::<Vec<_>>(), [200_000, 200_000]);
+}
+
+#[test]
+fn a_reader_that_looks_at_each_files_end_first_pays_a_round_trip_more_without_a_cache() {
+    let seconds = |first_read: u64| {
+        let site = Site::remote();
+        let files = site.dataset("train", 50, 10_000);
+        let mount =
+            site.mount(&["--no-passthrough", "--trace", site.scratch("live.trace").to_str().unwrap()]);
+        for name in &files {
+            let file = fs::File::open(mount.path(name)).unwrap();
+            file.read_exact_at(&mut [0; 100], first_read).unwrap();
+            file.read_exact_at(&mut [0; 10_000], 0).unwrap();
+        }
+        mount.unmount();
+        let document = json(&site, "sim live.trace --policy none --nas-round-trip 10s --json");
+        document["runs"][0]["epochs"][0]["seconds"].as_f64().unwrap()
+    };
+    assert_eq!([0, 9_900].map(|offset| (seconds(offset) / 500.0).round()), [3.0, 4.0]);
 }
 
 #[test]

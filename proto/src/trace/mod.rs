@@ -61,6 +61,12 @@ pub enum Record {
     Missing {
         thread: u32,
     },
+    /// A reader's reads skipped ahead in the file this often, as `numpy.fromfile` does to find its end. On a
+    /// bare NAS each skip costs a round trip.
+    Skipped {
+        file: FileId,
+        skips: u64,
+    },
     /// The trace was not recorded by a mount. Unless it is `timed`, its times say nothing.
     Imported {
         timed: bool,

@@ -34,6 +34,7 @@ mod tag {
     pub const DROPPED: u8 = 17;
     pub const IMPORTED: u8 = 18;
     pub const MISSING: u8 = 19;
+    pub const SKIPPED: u8 = 20;
 }
 
 /// Ids stay below this, as the predictor's do, and no list in a record is longer.
@@ -97,6 +98,7 @@ pub(super) fn put_record(out: &mut Vec<u8>, record: &Record) {
         Record::Learned(Learned { key, value }) => put(out, (tag::LEARNED, key, value)),
         Record::Dropped(count) => put(out, (tag::DROPPED, count)),
         Record::Missing { thread } => put(out, (tag::MISSING, thread)),
+        Record::Skipped { file, skips } => put(out, (tag::SKIPPED, file.0, skips)),
         Record::Imported { timed } => put(out, (tag::IMPORTED, timed)),
     }
 }
@@ -205,6 +207,7 @@ impl<'a> Fields<'a> {
             }
             tag::DROPPED => Record::Dropped(self.take()?),
             tag::MISSING => Record::Missing { thread: self.take()? },
+            tag::SKIPPED => Record::Skipped { file: self.id()?, skips: self.take()? },
             tag::IMPORTED => Record::Imported { timed: self.take()? },
             _ => return Some(Decoded::Unknown),
         }))

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use foreread_fuse_shim::{Attr, BackingId, Errno, HandleId, Ino, Lock, Result};
 use foreread_predictor::{FileId, Reader};
@@ -32,7 +33,24 @@ pub struct Handle {
     /// Only a live handle has one, and after a restart only once it is used.
     pub source: Mutex<Option<Arc<SourceFile>>>,
     pub waited: Counter,
-    pub bytes_read: Counter,
+    pub progress: Progress,
+}
+
+/// How a handle has been read.
+#[derive(Default)]
+pub struct Progress {
+    pub bytes: Counter,
+    /// Reads that began past all that had been read.
+    pub skips: Counter,
+    furthest: AtomicU64,
+}
+
+impl Progress {
+    pub fn note(&self, offset: u64, bytes: u64) {
+        let before = self.furthest.fetch_max(offset.saturating_add(bytes), Relaxed);
+        self.bytes.add(bytes);
+        self.skips.add((bytes > 0 && offset > before).into());
+    }
 }
 
 pub struct Inode {
@@ -79,8 +97,8 @@ pub struct Handles {
 
 impl Handle {
     pub fn new(id: HandleId, ino: Ino, user: Arc<User>, flags: OFlags) -> Handle {
-        let (waited, bytes_read) = Default::default();
-        Handle { id, ino, user, flags, reader: None, source: Mutex::new(None), waited, bytes_read }
+        let (waited, progress) = Default::default();
+        Handle { id, ino, user, flags, reader: None, source: Mutex::new(None), waited, progress }
     }
 
     pub fn file(&self) -> FileId {

@@ -32,8 +32,12 @@ impl Job {
         let epochs = epochs::find(&recording);
         let mut job = Job { nodes: 1, all_nodes: 1, warnings: recording.warnings(), ..Job::default() };
         job.measure_dataset(&recording, &recording.opens[epochs[0].start..]);
-        let Recording { opens, script, timed, probes, warm_start, .. } = recording;
-        (job.probes, job.warm_start) = (probes, warm_start);
+        let Recording { opens, script, timed, probes, skips, warm_start, .. } = recording;
+        (job.extra_trips, job.warm_start) = (probes, warm_start);
+        for (file, skips) in skips {
+            let trips = job.extra_trips.entry(file).or_default();
+            *trips = trips.saturating_add(skips);
+        }
         let mut positions = Vec::new();
         for told in script {
             match told.event {

@@ -99,7 +99,8 @@ pub struct Job {
     pub manifests: HashMap<FileId, Event>,
     /// By id. It covers every id that the job mentions.
     pub sizes: Vec<u64>,
-    pub probes: HashMap<FileId, u8>,
+    /// The round trips that a reader with no cache adds for a file, by its failed lookups and its skips.
+    pub extra_trips: HashMap<FileId, u8>,
     pub warm_start: WarmStart,
     pub dataset_files: u64,
     /// The room that the dataset takes on a cache disk.

@@ -209,7 +209,7 @@ impl Replay<'_> {
             trips += bytes.saturating_sub(1) / READ_SIZE;
         }
         if self.policy == Policy::None {
-            trips += self.job.probes.get(&file).map_or(0, |&count| u64::from(count));
+            trips += self.job.extra_trips.get(&file).map_or(0, |&count| u64::from(count));
         }
         let request = self.request(node, file, action, trips, Some(bytes));
         self.file(node, file).is_in_flight = true;

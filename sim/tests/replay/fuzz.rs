@@ -68,6 +68,7 @@ fn any_record() -> impl Strategy<Value = Record> {
         1 => (id(), amount(), any::<bool>()).prop_map(|(file, bytes, pinned)| Record::Restored { file, bytes, pinned }),
         1 => (vec(0..3u8, 0..3), vec(0..3u8, 0..30)).prop_map(|(key, value)| Record::Learned(Learned { key, value })),
         1 => (0..3u32).prop_map(|thread| Record::Missing { thread }),
+        1 => (0..40u32, any::<u64>()).prop_map(|(id, skips)| Record::Skipped { file: FileId(id), skips }),
     ]
 }
 

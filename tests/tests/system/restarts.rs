@@ -107,6 +107,25 @@ fn open_files_that_lost_their_names_survive() {
 }
 
 #[test]
+fn a_file_that_lost_its_name_before_a_restart_still_shows_a_later_change() {
+    const SIZE: usize = 24 * MIB;
+    let site = Site::slow(Behaviour::default());
+    site.put("file", &bytes(1, SIZE));
+    fs::hard_link(site.behind("file"), site.behind("twin")).unwrap();
+    let mount = site.mount(&["--cache-size", "4MiB", "--memory", "4MiB"]);
+    let (handle, mut page) = (File::open(mount.path("file")).unwrap(), [0; 4096]);
+    fs::remove_file(mount.path("file")).unwrap();
+    restart(&mount);
+    handle.read_exact_at(&mut page, 10 * MIB as u64).unwrap();
+
+    let twin = File::options().write(true).open(site.behind("twin")).unwrap();
+    let modified = twin.metadata().unwrap().modified().unwrap();
+    twin.write_all_at(&bytes(2, SIZE), 0).unwrap();
+    twin.set_modified(modified).unwrap();
+    assert_eq!(foreread_tests::errno(handle.read_exact_at(&mut page, 20 * MIB as u64)), libc::ESTALE);
+}
+
+#[test]
 fn a_version_first_seen_after_a_restart_shows_its_own_size() {
     for site in both_ways(|| Site::slow(Behaviour::default())) {
         site.put("file", &bytes(1, 100));

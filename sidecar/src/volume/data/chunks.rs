@@ -1,7 +1,6 @@
 //! Fetches parts of a file. The server is asked with each part whether the file is still the same version.
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
@@ -14,7 +13,7 @@ use super::Reading;
 use crate::volume::Volume;
 use crate::volume::cache::{chunk_count, chunk_range};
 use crate::volume::requests::is_stale;
-use crate::volume::source::{Actor, Freshness, SourceFile, Traffic, ask_for, drop_pages, read_at};
+use crate::volume::source::{Actor, SourceFile, Traffic, ask_for, drop_pages, read_at};
 
 /// How many chunks may wait for each slot before read-ahead is left out.
 const QUEUED_PER_SLOT: usize = 4;
@@ -51,20 +50,17 @@ impl Volume {
         check: Check,
     ) -> Result<Bytes> {
         let (source, len) = (self.source_of(actor, reading)?, range.end - range.start);
-        let is_unchanged = |fd: &OwnedFd| {
-            self.source.tree.stat_after_read(fd, Freshness::FromServer).map(|attr| reading.is_version(&attr))
-        };
         let answer = self.source.on_file(actor, &source, Traffic::Read(len), |fd| {
             // The source's own read-ahead would fetch what is fetched here anyway, or is never wanted.
             let _ = rustix::fs::fadvise(fd, 0, None, Advice::Random);
             let start = Instant::now();
             ask_for(fd, range.start, len);
-            let was_unchanged = check == Check::WithRead && is_unchanged(fd)?;
+            let was_unchanged = check == Check::WithRead && self.is_unchanged(reading, fd)?;
             let round_trip = start.elapsed();
             let bytes = read_at(fd, range.start, len as usize)?;
             let took = start.elapsed();
-            let is_good =
-                ((was_unchanged && took < 2 * round_trip) || is_unchanged(fd)?) && bytes.len() as u64 == len;
+            let is_good = ((was_unchanged && took < 2 * round_trip) || self.is_unchanged(reading, fd)?)
+                && bytes.len() as u64 == len;
             if check == Check::AfterRead {
                 drop_pages(fd, range.start, len);
             }

@@ -10,7 +10,7 @@ mod moves;
 mod read;
 mod streams;
 
-use std::sync::atomic::{AtomicI64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
@@ -57,6 +57,8 @@ pub struct Reading {
     /// How many such moves are under way, and the ctime that the last one left.
     moves: AtomicUsize,
     moved_ctime: AtomicI64,
+    /// No [`Moving`] will tell it the ctime of a move that came before it.
+    has_missed_a_move: AtomicBool,
     streams: Mutex<Streams>,
 }
 
@@ -87,6 +89,7 @@ impl Transfers {
         Arc::new(Reading {
             file,
             moves: 0.into(),
+            has_missed_a_move: false.into(),
             moved_ctime: object.version.ctime.into(),
             object,
             key,

@@ -1,5 +1,6 @@
 //! Keeps an open file readable, in this server and the next, when the mount itself moves its name or its ctime.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -37,20 +38,31 @@ impl Drop for Moving<'_> {
 
 impl Reading {
     /// From now on it reads through this descriptor, and takes any ctime until the move is over.
-    pub fn hold_on_to(&self, source: Arc<SourceFile>) {
+    fn hold_on_to(&self, source: Arc<SourceFile>) {
         let _ = self.kept_source.set(source);
         self.moves.fetch_add(1, SeqCst);
+    }
+
+    /// As `hold_on_to`, for a move that began without it. The first ctime that it sees afterwards stands.
+    pub fn catch_up_through(&self, source: Arc<SourceFile>) {
+        let _ = self.kept_source.set(source);
+        self.has_missed_a_move.store(true, SeqCst);
     }
 
     pub(super) fn is_version(&self, attr: &Attr) -> bool {
         let (theirs, ours) = (Version::of(attr), self.object.version);
         theirs.has_same_content(&ours)
             && (self.moves.load(SeqCst) > 0
+                || self.has_missed_a_move.load(SeqCst)
                 || (ours.ctime..=self.moved_ctime.load(SeqCst)).contains(&theirs.ctime))
     }
 }
 
 impl State {
+    pub(in crate::volume) fn is_moving(&self, file: FileId) -> bool {
+        self.names.changes.since(Subject::Moorings(file), self.names.changes.now())
+    }
+
     pub(in crate::volume) fn bequeath(&mut self, key: Key, source: &SourceFile) {
         if self.handles.is_open(key) {
             self.locker.put(key, &source.fd);
@@ -94,12 +106,24 @@ impl Volume {
         let take = |(ino, id), fd| {
             let source = Arc::new(SourceFile { fd, path: Vec::new() });
             match (handles.inode(ino).and_then(|inode| inode.reading.as_ref()), handles.get(id)) {
-                (Some(reading), _) if is_restart => reading.hold_on_to(source),
+                (Some(reading), _) if is_restart => reading.catch_up_through(source),
                 (None, Ok((handle, _))) if is_restart => *handle.source.lock() = Some(source),
                 _ => self.transfers.descriptors.close(source),
             }
         };
         locker.sift(|key| handles.is_open(key), take);
+    }
+
+    /// Asks the server whether the file is still the reading's version.
+    pub(super) fn is_unchanged(&self, reading: &Reading, fd: &OwnedFd) -> rustix::io::Result<bool> {
+        let catches_up = reading.has_missed_a_move.load(SeqCst) && !self.state().is_moving(reading.file);
+        let attr = self.source.tree.stat_after_read(fd, Freshness::FromServer)?;
+        let is_unchanged = reading.is_version(&attr);
+        if is_unchanged && catches_up {
+            reading.moved_ctime.fetch_max(attr.ctime, SeqCst);
+            reading.has_missed_a_move.store(false, SeqCst);
+        }
+        Ok(is_unchanged)
     }
 
     fn stat_now(&self, actor: &Actor, source: &SourceFile) -> Option<Attr> {

@@ -53,7 +53,7 @@ impl Volume {
             Some(read) => read,
             None => self.read_live(call, &actor, &handle, offset, len),
         }?;
-        handle.bytes_read.add(bytes.len() as u64);
+        handle.progress.note(offset, bytes.len() as u64);
         if call.can_wait {
             handle.waited.add_time(start.elapsed());
         }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use foreread_fuse_shim::{BackingId, Call, Errno, Error, HandleId, Ino, Result};
 use foreread_predictor::{Event, FileId, Reader, Served};
+use foreread_proto::trace::Record;
 use rustix::fs::{Access, OFlags};
 
 use super::POLL;
@@ -21,6 +22,7 @@ use crate::volume::data::Purpose;
 use crate::volume::handles::Handle;
 use crate::volume::locker::ALL_READERS;
 use crate::volume::namespace::{Moment, Subject};
+use crate::volume::plan::Message;
 use crate::volume::requests::is_stale;
 use crate::volume::source::{Actor, SourceFile};
 use crate::volume::state::{Deferred, State};
@@ -251,7 +253,7 @@ impl Volume {
                 drop(state);
                 return self.start_over_once_moved(call, file);
             };
-            reading.hold_on_to(source.clone());
+            reading.catch_up_through(source.clone());
         }
         let is_named = state.names.resolve(ino).is_ok();
         match state.handles.inode_mut(ino) {
@@ -296,9 +298,7 @@ impl Volume {
     }
 
     fn start_over_once_moved(&self, call: &Call, file: FileId) -> Result<Option<BackingId>> {
-        let is_moving =
-            |state: &State| state.names.changes.since(Subject::Moorings(file), state.names.changes.now());
-        while call.can_wait && is_moving(&self.state()) {
+        while call.can_wait && self.state().is_moving(file) {
             std::thread::sleep(POLL);
         }
         Err(Error::WouldWait)
@@ -327,9 +327,13 @@ impl Volume {
         drop(state);
         if let Some(reader) = handle.reader {
             let waited = Duration::from_micros(handle.waited.get());
-            let bytes_read = backing.is_none().then(|| handle.bytes_read.get());
+            let bytes_read = backing.is_none().then(|| handle.progress.bytes.get());
             self.counters.stalled.add_time(waited);
             self.mailbox.tell(Event::Close { file: handle.file(), reader, waited, bytes_read });
+            let skips = handle.progress.skips.get();
+            if skips > 0 && self.config.trace.is_some() {
+                self.mailbox.send(Message::Record(Record::Skipped { file: handle.file(), skips }));
+            }
         }
         let source = handle.source.lock().take();
         source.into_iter().for_each(|source| self.transfers.descriptors.close(source));
