@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
@@ -16,7 +15,7 @@ use fuser::{
 use crate::interrupts::Wait;
 use crate::runner::{Answer, Runner};
 use crate::{
-    BackingId, Call, DirPosition, Errno, Error, FileSystem, Kernel, Lock, NewMode, NewNode, SetAttr, convert,
+    BackingId, Call, DirPosition, Errno, Error, FileSystem, Lock, NewMode, NewNode, SetAttr, convert,
 };
 
 /// The sizes of the shortest directory entries, without and with attributes.
@@ -28,8 +27,8 @@ pub(crate) struct Dispatch<F> {
 }
 
 impl<F: FileSystem> Dispatch<F> {
-    pub fn new(fs: Arc<F>, kernel: Arc<Kernel>, has_lost_requests: bool) -> Self {
-        Dispatch { features: kernel.features, runner: Runner::new(fs, kernel, has_lost_requests) }
+    pub fn new(runner: Runner<F>, features: InitFlags) -> Self {
+        Dispatch { runner, features }
     }
 
     /// Direct I/O is faster than the page cache, and holds no second copy. Before Linux 6.6 it cannot be

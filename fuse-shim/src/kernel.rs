@@ -8,6 +8,8 @@ use std::sync::Arc;
 use fuser::{InitFlags, SessionACL};
 
 use crate::dispatch::Dispatch;
+use crate::runner::Runner;
+use crate::spare::SpareThread;
 use crate::{Connection, Errno, FileSystem, Ino};
 
 // From linux/fuse.h.
@@ -47,10 +49,12 @@ impl Kernel {
     /// Serves until the mount is gone. With `resumed`, it first recovers what a dead server had read.
     pub fn serve<F: FileSystem>(self: &Arc<Self>, fs: Arc<F>, resumed: bool) -> io::Result<()> {
         let mut config = fuser::Config::default();
-        // One more, which a write may hold up.
+        // The one more is the spare thread.
         config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16) + 1);
         let resent = resumed && self.features.contains(InitFlags::FUSE_HAS_RESEND);
-        let dispatch = Dispatch::new(fs, self.clone(), resumed && !resent);
+        let (spare, signs) = SpareThread::new();
+        let runner = Runner::new(fs, self.clone(), spare.clone(), resumed && !resent);
+        let dispatch = Dispatch::new(runner, self.features);
 
         // The kernel has had its handshake, but fuser insists on one. So it gets one from a socket, whose
         // descriptor then becomes the device's.
@@ -61,7 +65,9 @@ impl Kernel {
         if resent {
             self.send(NOTIFY_RESEND, 0, &[])?;
         }
-        session.run()
+        let ending = spare.clone();
+        std::thread::Builder::new().spawn(move || ending.session_ended(session.run()))?;
+        spare.await_end(signs, self.device.as_fd())
     }
 
     fn init_request(&self) -> Vec<u8> {

@@ -1,7 +1,8 @@
 //! The kernel's FUSE protocol, over the [`FileSystem`] trait.
 //!
 //! Hits must be answered while the source hangs. So each operation is first tried on the thread that read it,
-//! where [`Call::may_wait`] fails, and if it needs the source it is run again on a pool thread.
+//! where [`Call::may_wait`] fails, and if it needs the source it is run again on a pool thread. Only one write
+//! at a time waits on the thread that read it.
 
 mod convert;
 mod dispatch;
@@ -10,6 +11,7 @@ mod kernel;
 mod mount;
 mod pool;
 mod runner;
+mod spare;
 
 use std::time::Duration;
 

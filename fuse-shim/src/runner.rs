@@ -1,4 +1,4 @@
-//! Runs an operation at once where that needs no wait, and otherwise on the pool.
+//! Runs an operation at once where that needs no wait, and otherwise where a wait holds up no hit.
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Once};
@@ -8,6 +8,7 @@ use fuser::{Request, RequestId};
 use parking_lot::Mutex;
 
 use crate::interrupts::{Interrupts, Wait};
+use crate::spare::SpareThread;
 use crate::{Call, Errno, Error, FileSystem, Kernel, Pool, Result};
 
 /// One for each caller that waits for the source. Further callers queue.
@@ -41,14 +42,19 @@ pub(crate) struct Runner<F> {
     pool: Pool,
     /// Apart, so that a lock's holder never queues behind those who wait for it.
     lock_pool: Pool,
-    spare_thread: Mutex<()>,
+    spare_thread: Arc<SpareThread>,
     interrupts: Arc<Interrupts>,
     lost_requests_failed: Once,
     first_request: AtomicU64,
 }
 
 impl<F: FileSystem> Runner<F> {
-    pub fn new(fs: Arc<F>, kernel: Arc<Kernel>, has_lost_requests: bool) -> Self {
+    pub fn new(
+        fs: Arc<F>,
+        kernel: Arc<Kernel>,
+        spare_thread: Arc<SpareThread>,
+        has_lost_requests: bool,
+    ) -> Self {
         let lost_requests_failed = Once::new();
         if !has_lost_requests {
             lost_requests_failed.call_once(|| ());
@@ -58,7 +64,7 @@ impl<F: FileSystem> Runner<F> {
             kernel,
             pool: Pool::new("demand", MAX_WAITING_THREADS),
             lock_pool: Pool::new("lock", MAX_WAITING_THREADS),
-            spare_thread: Mutex::new(()),
+            spare_thread,
             interrupts: Arc::default(),
             lost_requests_failed,
             first_request: u64::MAX.into(),
@@ -122,7 +128,7 @@ impl<F: FileSystem> Runner<F> {
         work: impl Fn(&F, &Call, &[u8]) -> Result<T> + Send + 'static,
         send: impl FnOnce(R, &Call, T) + Send + 'static,
     ) {
-        if let Some(_turn) = self.spare_thread.try_lock() {
+        if let Some(_turn) = self.spare_thread.try_take() {
             let pending = self.make_pending(self.call_of(req), Wait::Change, reply);
             return pending.complete(|fs, call| work(fs, call, data), send);
         }

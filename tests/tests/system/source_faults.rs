@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use foreread_tests::{
-    Behaviour, LARGE, SMALL, Site, assert_same, both_ways, bytes, errno, eventually, names, read_all,
+    Behaviour, LARGE, SMALL, Site, assert_same, both_ways, bytes, errno, eventually, names, read_all, succeed,
 };
 
 fn site() -> Site {
@@ -70,7 +70,7 @@ fn a_reader_blocked_on_the_source_can_be_killed() {
 }
 
 #[test]
-fn writers_on_a_hung_source_hold_up_no_hit_and_can_be_killed() {
+fn writers_on_a_hung_source_hold_up_neither_hits_nor_their_own_deaths_nor_an_unmount() {
     // More than there are threads that read requests.
     const WRITERS: u64 = 20;
     let site = site();
@@ -92,6 +92,8 @@ fn writers_on_a_hung_source_hold_up_no_hit_and_can_be_killed() {
     for mut writer in writers {
         eventually("the writer is gone", || writer.try_wait().unwrap().is_some());
     }
+    succeed(Command::new("fusermount3").arg("-uz").arg(&site.mountpoint));
+    eventually("the mount says that it has ended", || mount.log().contains("unmounted"));
     site.nas().heal();
 }
 

@@ -1,6 +1,5 @@
 //! The kinds of search. Each is a row of equal units, so that it can be priced and cut into slices.
 
-use std::cell::OnceCell;
 use std::ops::Range;
 
 use super::clues::Clues;
@@ -161,13 +160,12 @@ pub struct Hunter<'a> {
     simd: Simd,
     /// The score to beat.
     bits: f64,
-    finer_sieve: OnceCell<Sieve>,
     result: SliceResult,
 }
 
 impl<'a> Hunter<'a> {
     pub fn new(clues: &'a Clues, bits: f64, simd: Simd) -> Hunter<'a> {
-        Hunter { clues, simd, bits, finer_sieve: OnceCell::new(), result: SliceResult::default() }
+        Hunter { clues, simd, bits, result: SliceResult::default() }
     }
 
     /// `stream` is a global generator, wherever an earlier slice left it.
@@ -249,17 +247,8 @@ impl<'a> Hunter<'a> {
         let depth = sieve.depth() + skips.last().unwrap_or(&0);
         self.simd.run(FirstOutputs { seeds: &seeds, depth, visit });
         for torch in survivors {
-            if reach != Reach::Anchored || self.passes_finer_sieve(torch) {
-                self.judge_shuffle(Shuffle::Torch(torch));
-            }
+            self.judge_shuffle(Shuffle::Torch(torch));
         }
-    }
-
-    /// A look at more outputs spares most wrong seeds the whole shuffle. In a short list, that costs no more.
-    fn passes_finer_sieve(&self, torch: Torch) -> bool {
-        let sieve = self.finer_sieve.get_or_init(|| Sieve::new(self.clues, MAX_DEPTH, 0.0));
-        let outputs = Mt::at(torch.seed, torch.skip).take(sieve.depth());
-        sieve.depth() < MAX_DEPTH || sieve.passes(torch.replacement, |i| outputs[i])
     }
 
     fn global(&mut self, seed: u32, mut mt: Mt, outputs: Range<u64>, reach: Reach) -> Mt {
