@@ -123,6 +123,12 @@ def size(root: Path) -> int:
     return sum(map(os.path.getsize, files(root)))
 
 
+def read_all(root: Path) -> None:
+    """Brings the files into RAM."""
+    for path in files(root):
+        Path(path).read_bytes()
+
+
 def drop_pages(root: Path) -> None:
     """Takes the files out of the page cache."""
     for path in filter(os.path.isfile, files(root)):

@@ -26,6 +26,7 @@ ROWS: dict[str, Callable[[Trial], Outcome]] = {
     "walk": small.walk,
     "label-scan": small.label_scan,
     "no-compute": epochs.no_compute,
+    "no-compute-far": epochs.no_compute_far,
     "slow-link": epochs.slow_link,
     "ssd-writes": epochs.ssd_writes,
     "memory": scale.memory,

@@ -6,6 +6,7 @@ import os
 import platform
 import shlex
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -24,6 +25,7 @@ T = TypeVar("T")
 TARGETS = ("local", "nas", "rclone", "foreread")
 TITLES = {"local": "local disk", "nas": "bare NAS", "rclone": "rclone", "foreread": "foreread"}
 MOUNT_SECONDS = 120
+DEFAULT_MEMORY_MIB = 256
 
 
 @dataclass(frozen=True)
@@ -69,11 +71,35 @@ class Site:
         return sum(process.io_counters().write_bytes for process in self._family())
 
     def cpu_seconds(self) -> float:
-        # The kernel's number for a process's CPU clock, which is far finer than the ticks in /proc.
-        return sum(time.clock_gettime((~process.pid << 3) | 2) for process in self._family())
+        return sum(_cpu_seconds(process.pid) for process in self._family())
+
+    def user_cpu_seconds(self) -> float:
+        return float(sum(process.cpu_times().user for process in self._family()))
+
+    def nas_cpu_seconds(self) -> float:
+        return _cpu_seconds(self.nas.pid) if self.nas else 0
 
     def status(self) -> dict[str, Any]:
         return dict(json.loads(subprocess.check_output([binary(), "status", self.root, "--json"])))
+
+
+def _cpu_seconds(pid: int) -> float:
+    # The kernel's number for a process's CPU clock, which is far finer than the ticks in /proc.
+    return time.clock_gettime((~pid << 3) | 2)
+
+
+def empty_request_us(path: str | Path, pause: float = 0) -> float:
+    """The median cost of a FUSE request that foreread refuses at sight, each after `pause` seconds of idling."""
+    with open(path, "rb", buffering=0) as file:
+
+        def ask() -> float:
+            if pause:
+                time.sleep(pause)
+            start = time.perf_counter()
+            os.isatty(file.fileno())
+            return time.perf_counter() - start
+
+        return statistics.median(ask() for _ in range(200)) * 1e6
 
 
 def binary() -> str:

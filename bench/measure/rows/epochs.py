@@ -2,13 +2,14 @@
 
 import multiprocessing
 import random
+import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .. import data, jobs
-from ..sites import INSTANT, USUAL, Link, Site, in_child, site
+from ..sites import DEFAULT_MEMORY_MIB, INSTANT, USUAL, Link, Site, in_child, site
 from ..trial import Goal, Outcome, Trial, median, ratio
 
 STEP_MS = 32
@@ -53,27 +54,48 @@ def _ceiling(root: Path, place: Site, seconds: float) -> float:
         return sum(counts) / (time.perf_counter() - start)
 
 
-def no_compute(trial: Trial) -> Outcome:
+def no_compute(trial: Trial, link: Link = USUAL) -> Outcome:
     count = trial.scaled(20_000)
     root = data.classes(count)
     size = data.size(root)
 
     def measure(target: str) -> dict[str, float]:
-        with site(target, root, size / 10) as place:
-            (epoch,) = _epochs(trial, target, place, USUAL, 0, 1)
+        data.read_all(root)  # Neither the NAS's own disk nor the local one is under test.
+        with site(target, root, size / 10, link, DEFAULT_MEMORY_MIB) as place:
+            before = _cpu_seconds(place)
+            (epoch,) = _epochs(trial, target, place, link, 0, 1)
+            spent = {who: seconds - before[who] for who, seconds in _cpu_seconds(place).items()}
         found = {"files/s": epoch.samples / epoch.seconds}
+        if target in ("local", "foreread"):
+            found |= {f"CPU µs for a file, in {who}": spent[who] / epoch.samples * 1e6 for who in spent if spent[who]}
         if target == "nas":
-            with site(target, root, 0) as place:
-                found["files/s for 128 readers"] = _ceiling(root, place, trial.patience)
+            with site(target, root, 0, link) as place:
+                found["files/s for 128 readers"] = _ceiling(root, place, 2 * trial.patience)
         return found
 
     samples = trial.each(measure)
     figure = ratio(median(samples, "files/s"), median(samples, "files/s for 128 readers", "nas"))
     return Outcome(
-        f"A cold epoch of {count:,} files with 4 workers, no step and a 10% cache. {trial.sampled}",
+        f"A cold epoch of {count:,} files with 4 workers, no step and a 10% cache, {link.round_trip_ms:g} ms from "
+        f"the NAS. {trial.sampled}",
         samples,
         [Goal("rate / that of 128 readers", figure, at_least=0.85)],
     )
+
+
+def no_compute_far(trial: Trial) -> Outcome:
+    """Far enough from the NAS that its latency is the limit even on two cores."""
+    return no_compute(trial, Link(round_trip_ms=40))
+
+
+def _cpu_seconds(place: Site) -> dict[str, float]:
+    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return {
+        "the job": ended.ru_utime + ended.ru_stime,
+        "the NAS": place.nas_cpu_seconds(),
+        "the daemon": place.cpu_seconds(),
+        "the daemon, outside the kernel": place.user_cpu_seconds(),
+    }
 
 
 def slow_link(trial: Trial) -> Outcome:

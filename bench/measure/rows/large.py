@@ -13,12 +13,11 @@ import psutil
 
 from .. import data
 from ..data import MIB, TENSOR_BYTES
-from ..sites import INSTANT, USUAL, Link, scratch, site
+from ..sites import DEFAULT_MEMORY_MIB, INSTANT, USUAL, Link, empty_request_us, scratch, site
 from ..trial import Goal, Outcome, Samples, Trial, median, ratio, versus
 
 LINK = Link(bytes_per_second=400e6)
 NAME = "model.safetensors"
-DEFAULT_MEMORY_MIB = 256
 
 
 def _size(trial: Trial) -> int:
@@ -113,7 +112,10 @@ def sparse(trial: Trial) -> Outcome:
         with site(target, root, size / 8, LINK) as place, open(place.root / NAME, "rb", buffering=0) as file:
             go_on, start = trial.go_on(target), time.perf_counter()
             reads = [os.pread(file.fileno(), 16384, offset) for offset in offsets if go_on()]
-            return {"reads/s": len(reads) / (time.perf_counter() - start)}
+            found = {"reads/s": len(reads) / (time.perf_counter() - start)}
+            if target == "foreread":
+                found["an empty request, µs"] = empty_request_us(file.name, LINK.round_trip_ms / 1000)
+            return found
 
     samples = trial.each(measure)
     return Outcome(

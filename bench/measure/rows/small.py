@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import data, jobs
-from ..sites import INSTANT, USUAL, in_child, scratch, site
+from ..sites import INSTANT, USUAL, empty_request_us, in_child, scratch, site
 from ..trial import Goal, Outcome, Trial, median, ratio, versus
 from .scale import crowd
 
@@ -18,7 +18,7 @@ def warm(trial: Trial) -> Outcome:
     root = data.classes(trial.scaled(4000))
     names = [os.path.relpath(path, root) for path in data.files(root)[:1000]]
 
-    def time_reads(target: str, *flags: str) -> float:
+    def time_reads(target: str, *flags: str) -> dict[str, float]:
         with site(target, root, 2 * data.size(root), INSTANT, flags=flags) as place:
             if target == "foreread" and not flags and not place.status()["passthrough"]:
                 print("   (this kernel or user has no passthrough)")
@@ -29,12 +29,13 @@ def warm(trial: Trial) -> Outcome:
             random.Random(0).shuffle(paths)
             go_on = trial.go_on(target)
             waits = [jobs.read(path) for path in paths * 3 if go_on()]
-            return sum(waits) / len(waits) * 1e6
+            found = {"µs": sum(waits) / len(waits) * 1e6}
+            return found | ({"an empty request, µs": empty_request_us(paths[0])} if target == "foreread" else {})
 
     def measure(target: str) -> dict[str, float]:
-        found = {"µs": time_reads(target)}
+        found = time_reads(target)
         if target == "foreread":
-            found["µs without passthrough"] = time_reads(target, "--no-passthrough")
+            found["µs without passthrough"] = time_reads(target, "--no-passthrough")["µs"]
         return found
 
     samples = trial.each(measure)
