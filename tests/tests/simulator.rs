@@ -134,6 +134,7 @@ fn mistakes_are_refused_and_overwrite_nothing() {
     let site = imported();
     fs::write(site.scratch("bad.csv"), "time,path\n1,a.jpg\nsoon,b.jpg\n").unwrap();
     fs::write(site.scratch("bad.toml"), "\u{feff}memory = \"1GiB\"\r\n[tuning]\r\nfetches = 3\r\n").unwrap();
+    fs::write(site.scratch("size.toml"), "memory = 1024\ncache-size = \"lots\"\n").unwrap();
     let mut newer = fs::read(site.scratch("job.trace")).unwrap();
     newer[22] = 7;
     fs::write(site.scratch("newer.trace"), newer).unwrap();
@@ -144,6 +145,7 @@ fn mistakes_are_refused_and_overwrite_nothing() {
         ("sim newer.trace", "format version 7"),
         ("sim job.trace --cache-size 0.1", "write it like 200GiB or 10%"),
         ("sim job.trace --config bad.toml", "bad.toml: line 3"),
+        ("sim job.trace --config size.toml", "size.toml: line 2"),
         ("sim job.trace --report job.trace", "is not a report"),
         ("sim --files 4G", "past the limit"),
         ("tune job.trace -o job", "is not a file that tune wrote"),

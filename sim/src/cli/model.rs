@@ -78,8 +78,8 @@ fn short_time(text: &str) -> anyhow::Result<Duration> {
 #[derive(serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 struct Config {
-    cache_size: Option<toml::Value>,
-    memory: Option<toml::Value>,
+    cache_size: Option<toml::Spanned<toml::Value>>,
+    memory: Option<toml::Spanned<toml::Value>>,
     #[serde(default)]
     tuning: Tuning,
 }
@@ -88,22 +88,26 @@ fn apply_config(path: &Path, scenario: &mut Scenario) -> anyhow::Result<()> {
     let mut text = String::new();
     DecodeReaderBytes::new(File::open(path)?).take(MAX_CONFIG_BYTES + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_CONFIG_BYTES, "it is over 32 KiB; check --config");
-    let config: Config = toml::from_str(&text).map_err(|error| {
-        let start = error.span().map_or(0, |span| span.start);
-        let line = 1 + text.bytes().take(start).filter(|&byte| byte == b'\n').count();
-        anyhow!("line {line}: {}", printable(error.message().as_bytes()))
-    })?;
+    let fault = |offset: usize, cause: &str| {
+        let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        anyhow!("line {line}: {}", printable(cause.as_bytes()))
+    };
+    let config: Config = toml::from_str(&text)
+        .map_err(|error| fault(error.span().map_or(0, |span| span.start), error.message()))?;
     let Tuning { max_fetches, lookahead_factor } = config.tuning;
-    ensure!(
-        max_fetches > 0 && lookahead_factor > 0.0 && lookahead_factor.is_finite(),
-        "max-fetches and lookahead-factor must be numbers above zero"
-    );
+    for (key, value) in [("max-fetches", max_fetches.into()), ("lookahead-factor", lookahead_factor)] {
+        if !(f64::is_finite(value) && value > 0.0) {
+            return Err(fault(text.rfind(key).unwrap_or(0), "write a number above zero"));
+        }
+    }
     let settings = &mut scenario.setup.settings;
     for (value, bytes) in
         [(config.cache_size, &mut settings.disk_bytes), (config.memory, &mut settings.memory_bytes)]
     {
         if let Some(value) = value {
-            *bytes = parse_size(&value.as_str().map_or_else(|| value.to_string(), String::from))?;
+            let (start, value) = (value.span().start, value.into_inner());
+            let size = parse_size(&value.as_str().map_or_else(|| value.to_string(), String::from));
+            *bytes = size.map_err(|error| fault(start, &error.to_string()))?;
         }
     }
     settings.tuning = config.tuning;
