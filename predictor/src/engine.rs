@@ -1,6 +1,6 @@
 //! The predictor's face: the caller tells it events, and pulls the plan.
 //!
-//! After any call that takes `&mut self`, and at [`Engine::next_wake`], the caller drains `next_action`,
+//! Within [`crate::PLAN_INTERVAL`] of any news, and at [`Engine::next_wake`], the caller drains `next_action`,
 //! `next_task` (while it has an idle core) and `take_evictions`.
 
 use std::sync::Arc;

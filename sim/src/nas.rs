@@ -12,7 +12,7 @@ use crate::{Micros, quantile};
 /// A cold small file on NFS: a lookup, an open and a read.
 pub const TRIPS_FOR_A_FILE: u64 = 3;
 /// A file up to this size comes in one read.
-const SMALL_FILE: u64 = 1 << 20;
+pub const SMALL_FILE: u64 = 1 << 20;
 /// A source that answers faster than this was a local disk, which says nothing of a NAS.
 const LOCAL_TRIP: Micros = 150;
 

@@ -13,6 +13,7 @@ use super::pace::{Course, Pace, Stint};
 use super::{
     BATCH_SIZE, Batch, Deal, FILE_SIZE, Job, Open, PREFETCH_FACTOR, Phase, Scripted, Timing, epochs,
 };
+use crate::nas::SMALL_FILE;
 use crate::recording::{Opened, Recording};
 use crate::{Micros, counted, micros, quantile};
 
@@ -34,9 +35,12 @@ impl Job {
         job.measure_dataset(&recording, &recording.opens[epochs[0].start..]);
         let Recording { opens, script, timed, probes, skips, warm_start, .. } = recording;
         (job.extra_trips, job.warm_start) = (probes, warm_start);
+        // Each part of a large file costs a round trip in any case.
         for (file, skips) in skips {
-            let trips = job.extra_trips.entry(file).or_default();
-            *trips = trips.saturating_add(skips);
+            if job.size(file) <= SMALL_FILE {
+                let trips = job.extra_trips.entry(file).or_default();
+                *trips = trips.saturating_add(skips);
+            }
         }
         let mut positions = Vec::new();
         for told in script {

@@ -33,7 +33,7 @@ pub enum Timer {
         task: u32,
     },
     /// The node has had news since its plan was last drawn up.
-    Plan {
+    Rested {
         node: u32,
     },
     Wake {

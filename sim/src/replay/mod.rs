@@ -79,7 +79,7 @@ pub fn replay<'a>(job: &'a Job, policy: Policy, setup: &'a Setup, tap: Option<Ta
             Timer::ChunkSent { request } => replay.link.send_chunk(&mut replay.clock, request),
             Timer::Received { request } => replay.request_done(request),
             Timer::Searched { node, task } => replay.searched(node, task),
-            Timer::Plan { node } => replay.plan(node),
+            Timer::Rested { node } => replay.rested(node),
             Timer::Wake { node } => replay.wake(node),
         }
     }

@@ -39,6 +39,7 @@ pub struct Node<'a> {
     fetches: HashMap<FileId, u32>,
     /// Searches run on real threads, but each is answered at its virtual time.
     searches: Slab<JoinHandle<Answer>>,
+    /// A timer is set for the end of the plan's rest.
     has_news: bool,
     rests_until: Micros,
     wake_at: Option<Micros>,
@@ -312,19 +313,24 @@ impl Replay<'_> {
     /// Has the plan drawn up: at once, or as the daemon does, once it has rested since the last time.
     fn note_news(&mut self, node: u32) {
         let Node { has_news, rests_until, .. } = &mut self.nodes[node as usize];
-        if std::mem::replace(has_news, true) {
-            return;
-        }
         match rests_until.saturating_sub(self.clock.now) {
+            _ if *has_news => {}
             0 => self.plan(node),
-            rest => self.clock.after(rest, Timer::Plan { node }),
+            rest => {
+                *has_news = true;
+                self.clock.after(rest, Timer::Rested { node });
+            }
         }
     }
 
-    /// Carries out whatever the cache wants now.
-    pub(super) fn plan(&mut self, node: u32) {
-        let now = self.clock.time();
+    pub(super) fn rested(&mut self, node: u32) {
         self.nodes[node as usize].has_news = false;
+        self.plan(node);
+    }
+
+    /// Carries out whatever the cache wants now.
+    fn plan(&mut self, node: u32) {
+        let now = self.clock.time();
         let mut is_planning = true;
         while std::mem::take(&mut is_planning) {
             let mut actions = Vec::new();
