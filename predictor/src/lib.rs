@@ -24,7 +24,7 @@ mod world;
 
 pub use engine::Engine;
 pub use event::{Event, FileId, Hint, Kind, ListedEntry, Reader, Served, Time, UserId};
-pub use plan::{Action, Outcome, PLAN_INTERVAL, Placement, Tier, disk_cost};
+pub use plan::{Action, Outcome, PLAN_INTERVAL, Placement, Tier, Victims, disk_cost};
 pub use preload::preload;
 pub use report::{Bottleneck, EpochReport, Learned, PlanReport, StreamReport};
 pub use settings::{Settings, Tuning};

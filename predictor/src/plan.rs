@@ -45,8 +45,11 @@ pub struct Placement {
     /// `None`: serve whoever is waiting, and keep nothing.
     pub tier: Option<Tier>,
     /// Files to evict first. The predictor has forgotten that they were held.
-    pub evict: Vec<FileId>,
+    pub evict: Victims,
 }
+
+/// There is seldom more than one.
+pub type Victims = smallvec::SmallVec<[FileId; 4]>;
 
 /// What a file takes on the cache disk: whole blocks, its directory entry and its row in the index.
 pub fn disk_cost(bytes: u64) -> u64 {

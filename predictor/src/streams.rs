@@ -43,7 +43,11 @@ impl Streams {
         let own = self.all.iter().enumerate().filter(|(_, stream)| stream.user == user);
         let claims = own.filter_map(|(i, stream)| Some((stream.affinity(world, file)?, i)));
         claims.max_by_key(|&(affinity, i)| {
-            (affinity > Affinity::Nearby && self.all[i].knows(thread), affinity, Reverse(i))
+            (
+                self.all.len() > 1 && affinity > Affinity::Nearby && self.all[i].knows(thread),
+                affinity,
+                Reverse(i),
+            )
         })
     }
 

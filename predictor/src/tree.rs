@@ -222,7 +222,6 @@ impl Tree {
 
     pub(crate) fn preload(&self, file: FileId) {
         preload(&self.names.nodes, file.index());
-        preload(&self.sizes, file.index());
     }
 
     pub fn size(&self, file: FileId) -> Option<u64> {

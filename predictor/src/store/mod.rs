@@ -12,7 +12,7 @@ use std::time::Duration;
 use self::queue::{End, Entry, NIL, Queue, memory_cost};
 use crate::preload::preload;
 use crate::tree::MAX_IDS;
-use crate::{FileId, Placement, Settings, Tier, Time, disk_cost};
+use crate::{FileId, Placement, Settings, Tier, Time, Victims, disk_cost};
 
 /// A stream's account.
 pub type Owner = u8;
@@ -135,6 +135,10 @@ impl Store {
 
     pub fn set_policy(&mut self, owner: Owner, policy: Policy) {
         self.accounts[usize::from(owner)].policy = policy;
+    }
+
+    pub fn has_placed(&self, owner: Owner) -> bool {
+        self.accounts[usize::from(owner)].placed_files > 0
     }
 
     /// The mean size of the files that were placed for `owner`.
@@ -320,7 +324,7 @@ impl Store {
             Policy::Stable => false,
         };
         let small = bytes <= MAX_WINDOW_FILE;
-        let (cost, mut evict) = (disk_cost(bytes), Vec::new());
+        let (cost, mut evict) = (disk_cost(bytes), Victims::new());
         let tier = if self.free_disk(owner, cost, disk_first || !small, &mut evict) {
             Tier::Disk
         } else if small && self.free_window(memory_cost(bytes), &mut evict) {
@@ -339,7 +343,7 @@ impl Store {
     /// A user's wish goes before every stream's share, though not before a claim.
     pub fn place_on_disk(&mut self, now: Time, file: FileId, bytes: u64, pin: bool) -> Placement {
         let pinned = self.vacate(file) || pin;
-        let (cost, mut evict) = (disk_cost(bytes), Vec::new());
+        let (cost, mut evict) = (disk_cost(bytes), Victims::new());
         let spare: u64 = self.accounts.iter().map(|account| account.unclaimed.cost).sum();
         if file.0 >= MAX_IDS || cost > self.disk_budget.saturating_sub(self.disk_bytes - spare) {
             return Placement::default();
@@ -363,7 +367,7 @@ impl Store {
     }
 
     /// Makes `cost` free on disk, or evicts nothing.
-    fn free_disk(&mut self, owner: Owner, cost: u64, own_too: bool, evict: &mut Vec<FileId>) -> bool {
+    fn free_disk(&mut self, owner: Owner, cost: u64, own_too: bool, evict: &mut Victims) -> bool {
         let level = self.disk_used(owner).saturating_add(cost.saturating_mul(2));
         let givable = |(i, account): (usize, &Account)| match i as Owner {
             NOBODY => account.unclaimed.cost,
@@ -382,7 +386,7 @@ impl Store {
         true
     }
 
-    fn free_window(&mut self, cost: u64, evict: &mut Vec<FileId>) -> bool {
+    fn free_window(&mut self, cost: u64, evict: &mut Victims) -> bool {
         if cost > self.memory_budget.saturating_sub(self.memory_bytes - self.window.cost) {
             return false;
         }

@@ -84,6 +84,8 @@ pub struct Stream {
     reviewed: Option<(Time, Tick)>,
     /// The plan has nothing more to give before this tick, unless something changes.
     rests_until: Tick,
+    /// The same for checks alone.
+    checks_rest_until: Tick,
     /// How far ahead held files are checked against the source. `None` where checks would run out too soon.
     check_horizon: Option<u32>,
     locked: Option<Lock>,
@@ -111,6 +113,7 @@ impl Stream {
             room: Room::default(),
             reviewed: None,
             rests_until: 0,
+            checks_rest_until: 0,
             check_horizon: None,
             locked: None,
         }
@@ -197,7 +200,9 @@ impl Stream {
         self.onsets.record(&seen);
         let could_fetch_more = self.in_flight < self.room.max_in_flight.min(world.fetches.limit() / 2);
         self.pace.opened(open.served, verdict.foreseen, could_fetch_more);
-        self.pace.sized(world.tree.size(open.file));
+        if !world.store.has_placed(self.owner) {
+            self.pace.sized(world.tree.size(open.file));
+        }
         if !verdict.foreseen {
             self.rests_until = 0;
         }

@@ -52,6 +52,11 @@ pub struct Room {
     pub max_in_flight: u32,
 }
 
+/// It ends at zero, since arithmetic on the tiniest numbers is slow.
+fn faded(value: f64, factor: f64) -> f64 {
+    if value < 1e-9 { 0.0 } else { value * factor }
+}
+
 impl Pace {
     pub fn latency(&self) -> f64 {
         self.latency.unwrap_or(ASSUMED_LATENCY)
@@ -69,12 +74,13 @@ impl Pace {
 
     pub fn opened(&mut self, served: Served, foreseen: bool, could_fetch_more: bool) {
         let is_late = foreseen && served != Served::Hit;
-        self.late += (f64::from(is_late) - self.late) / 128.0;
-        self.stalls += (f64::from(served != Served::Hit) - self.stalls) / 128.0;
+        for (share, counts) in [(&mut self.late, is_late), (&mut self.stalls, served != Served::Hit)] {
+            *share = faded(*share, 127.0 / 128.0) + if counts { 1.0 / 128.0 } else { 0.0 };
+        }
         self.stretch = if is_late && could_fetch_more {
             (self.stretch + 0.02).min(MAX_STRETCH)
         } else {
-            self.stretch * 0.9995
+            faded(self.stretch, 0.9995)
         };
     }
 

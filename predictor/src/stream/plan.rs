@@ -59,7 +59,7 @@ impl Stream {
         if self.reviewed.is_none_or(|(_, reviewed)| reviewed < tick) {
             self.pace.measure(&self.journal);
         }
-        (self.reviewed, self.rests_until) = (Some((world.now, tick)), 0);
+        (self.reviewed, self.rests_until, self.checks_rest_until) = (Some((world.now, tick)), 0, 0);
         self.passes.tidy(tick, &mut world.store);
         self.room = self.pace.room(world, self.owner, window, self.files_in_a_sample());
         self.check_horizon = self.are_checks_useful(world).then(|| {
@@ -166,8 +166,11 @@ impl Stream {
             if let Some(action) = self.companions.next_action(world, user) {
                 return Some(action);
             }
-            if let Some(file) = self.next_check(world) {
-                return Some(Action::Revalidate { file, user });
+            if self.samples() >= self.checks_rest_until {
+                match self.next_check(world) {
+                    Some(file) => return Some(Action::Revalidate { file, user }),
+                    None => self.checks_rest_until = self.samples() + 1,
+                }
             }
             let capacity = self.warm_capacity();
             let planned = self.claim_next(world);
@@ -197,7 +200,10 @@ impl Stream {
             State::Awaited => true,
             State::Dormant => false,
         });
-        total.div_ceil(jobs.count().max(1) as u32)
+        match jobs.count() {
+            0 | 1 => total,
+            jobs => total.div_ceil(jobs as u32),
+        }
     }
 
     /// Passes take turns: the one with the fewest claims goes first.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use foreread_predictor::{FileId, Placement, Time, disk_cost};
+use foreread_predictor::{FileId, Placement, Time, Victims, disk_cost};
 
 use super::{Cache, on_disk};
 use crate::job::Job;
@@ -46,7 +46,7 @@ impl<'a> Belady<'a> {
     pub fn admit(&mut self, file: FileId) -> Placement {
         let (cost, needed) = (disk_cost(self.job.size(file)), self.next_use[file.index()]);
         let mut later = self.held.iter().rev().take_while(|&&(next, _)| next > needed);
-        let (mut free, mut evict) = (self.free, Vec::new());
+        let (mut free, mut evict) = (self.free, Victims::new());
         while free < cost {
             let Some(&(_, victim)) = later.next() else { return Placement::default() };
             free += disk_cost(self.job.size(victim));

@@ -1,6 +1,6 @@
 //! Evicts the least recently used file, as most caches do.
 
-use foreread_predictor::{FileId, Placement, Time, disk_cost};
+use foreread_predictor::{FileId, Placement, Time, Victims, disk_cost};
 use lru::LruCache;
 
 use super::{Cache, on_disk};
@@ -27,7 +27,7 @@ impl Cache for Lru {
         if cost > self.room {
             return Placement::default();
         }
-        let mut evict = Vec::new();
+        let mut evict = Victims::new();
         while self.used + cost > self.room
             && let Some((oldest, freed)) = self.costs.pop_lru()
         {

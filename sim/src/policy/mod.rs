@@ -5,7 +5,7 @@ mod lru;
 mod never_replace;
 mod oracle;
 
-use foreread_predictor::{Action, Engine, Event, FileId, Outcome, Placement, Settings, Tier, Time};
+use foreread_predictor::{Action, Engine, Event, FileId, Outcome, Placement, Settings, Tier, Time, Victims};
 use serde::Serialize;
 
 use crate::job::Job;
@@ -86,7 +86,7 @@ pub(crate) trait Cache {
     }
 }
 
-fn on_disk(evict: Vec<FileId>) -> Placement {
+fn on_disk(evict: Victims) -> Placement {
     Placement { tier: Some(Tier::Disk), evict }
 }
 

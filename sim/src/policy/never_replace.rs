@@ -18,6 +18,6 @@ impl Cache for NeverReplace {
     fn place(&mut self, _: Time, _: FileId, bytes: u64) -> Placement {
         let Some(free) = self.free.checked_sub(disk_cost(bytes)) else { return Placement::default() };
         self.free = free;
-        on_disk(Vec::new())
+        on_disk(Default::default())
     }
 }

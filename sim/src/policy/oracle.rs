@@ -50,7 +50,7 @@ impl Cache for Oracle<'_> {
 
     /// A prefetch's room was set aside when it was asked for.
     fn place(&mut self, _: Time, file: FileId, _: u64) -> Placement {
-        if self.kept.holds(file) { super::on_disk(Vec::new()) } else { self.kept.admit(file) }
+        if self.kept.holds(file) { super::on_disk(Default::default()) } else { self.kept.admit(file) }
     }
 
     fn take_evictions(&mut self) -> Vec<FileId> {
@@ -65,9 +65,9 @@ impl Cache for Oracle<'_> {
                 self.planned += 1;
                 continue;
             }
-            let mut placement = self.kept.admit(open.file);
+            let placement = self.kept.admit(open.file);
             placement.tier?;
-            self.evicted.append(&mut placement.evict);
+            self.evicted.extend(placement.evict);
             self.planned += 1;
             self.free_fetches -= 1;
             return Some(Action::Fetch { file: open.file, user: open.reader.user });

@@ -1,12 +1,13 @@
 //! Runs a job against a cache and the NAS, in virtual time.
 //!
 //! It is a closed loop, driven by one queue of timers: `loader` plays the workers and the accelerator,
-//! `node` the sidecars, and `link` the NAS. Nothing reads a clock, so a replay always gives the same result.
+//! `node` and `planner` the sidecars, and `link` the NAS. Nothing reads a clock, so a replay always gives the same result.
 
 mod clock;
 mod link;
 mod loader;
 mod node;
+mod planner;
 mod tally;
 
 use std::time::Duration;

@@ -1,31 +1,30 @@
-//! A sidecar in motion: it serves opens, and carries out its cache's plan as the daemon does.
+//! A sidecar in motion: it serves opens, and fetches what its cache's plan asks for.
 
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
-use foreread_predictor::{Action, Answer, Event, FileId, Outcome, PLAN_INTERVAL, Served, Tier, preload};
+use foreread_predictor::{Action, Event, FileId, Outcome, Served, Tier, preload};
 use foreread_proto::trace::Record;
-use hashbrown::HashMap;
-use slab::Slab;
 
+use super::Replay;
 use super::link::{READ_SIZE, Request};
-use super::{Replay, Timer};
+use super::planner::Planner;
+use crate::Policy;
 use crate::job::Job;
 use crate::nas::TRIPS_FOR_A_FILE;
 use crate::policy::Cache;
-use crate::{Micros, Policy, micros};
 
 /// About what one NFS READDIR returns.
 const ENTRIES_IN_A_TRIP: usize = 200;
-/// A timer that is already due is put off this long, so that time always moves on.
-const SOONEST_WAKE: Micros = 100;
 const PRELOAD_OPENS: usize = 2;
+const NO_FETCH: u32 = u32::MAX;
 
-#[derive(Clone, Copy, Default)]
+/// All in one row, since each look at another table is a miss in the processor's cache.
+#[derive(Clone, Copy)]
 struct FileState {
-    is_in_flight: bool,
-    is_size_told: bool,
+    size: u64,
+    /// The request that is bringing it in.
+    fetch: u32,
     /// One more than the second in which it was last checked against the source, or 0.
     checked: u32,
 }
@@ -36,29 +35,20 @@ pub struct Node<'a> {
     /// Apart and dense, since an eviction cannot be foreseen and preloaded.
     held: FixedBitSet,
     unread_prefetches: FixedBitSet,
-    fetches: HashMap<FileId, u32>,
-    /// Searches run on real threads, but each is answered at its virtual time.
-    searches: Slab<JoinHandle<Answer>>,
-    /// A timer is set for the end of the plan's rest.
-    has_news: bool,
-    rests_until: Micros,
-    wake_at: Option<Micros>,
+    pub planner: Planner,
     is_started: bool,
 }
 
 impl<'a> Node<'a> {
     pub fn new(job: &Job, cache: Box<dyn Cache + 'a>) -> Node<'a> {
-        let files = vec![FileState::default(); job.sizes.len()];
+        let files: Vec<_> =
+            job.sizes.iter().map(|&size| FileState { size, fetch: NO_FETCH, checked: 0 }).collect();
         Node {
             cache,
             held: FixedBitSet::with_capacity(files.len()),
             unread_prefetches: FixedBitSet::with_capacity(files.len()),
             files,
-            fetches: HashMap::new(),
-            searches: Slab::new(),
-            has_news: false,
-            rests_until: 0,
-            wake_at: None,
+            planner: Planner::default(),
             is_started: false,
         }
     }
@@ -67,6 +57,10 @@ impl<'a> Node<'a> {
 impl Replay<'_> {
     fn file(&mut self, node: u32, file: FileId) -> &mut FileState {
         &mut self.nodes[node as usize].files[file.index()]
+    }
+
+    pub(super) fn size(&self, node: u32, file: FileId) -> u64 {
+        self.nodes[node as usize].files[file.index()].size
     }
 
     fn holds(&self, node: u32, file: FileId) -> bool {
@@ -79,8 +73,7 @@ impl Replay<'_> {
         node.unread_prefetches.set(file.index(), is_unread_prefetch);
     }
 
-    fn preload(&self, node: u32, file: FileId) {
-        preload(&self.job.sizes, file.index());
+    pub(super) fn preload(&self, node: u32, file: FileId) {
         preload(&self.nodes[node as usize].files, file.index());
     }
 
@@ -103,8 +96,7 @@ impl Replay<'_> {
         {
             engine.dropped(id);
             self.set_held(node, id, false, false);
-            let state = self.file(node, id);
-            *state = FileState { is_in_flight: state.is_in_flight, ..FileState::default() };
+            self.file(node, id).checked = 0;
         }
         self.note_news(node);
     }
@@ -158,15 +150,15 @@ impl Replay<'_> {
         let file = open.file;
         let state = *self.file(node, file);
         self.nodes[node as usize].unread_prefetches.remove(file.index());
-        let served = match state {
-            FileState { is_in_flight: true, .. } => Served::Late,
-            _ if self.holds(node, file) => Served::Hit,
-            _ => Served::Miss,
+        let served = match state.fetch {
+            NO_FETCH if self.holds(node, file) => Served::Hit,
+            NO_FETCH => Served::Miss,
+            _ => Served::Late,
         };
         self.nodes[node as usize].cache.opened(position, file);
         self.tell(node, &Event::Open { file, reader: open.reader, served, waited: Duration::ZERO });
         let request = match served {
-            Served::Late => self.nodes[node as usize].fetches.get(&file).copied(),
+            Served::Late => Some(state.fetch),
             Served::Hit => self.is_stale(state).then(|| self.request(node, file, None, 1, None)),
             Served::Miss => Some(self.fetch(node, file, None)),
         };
@@ -204,7 +196,7 @@ impl Replay<'_> {
     }
 
     fn fetch(&mut self, node: u32, file: FileId, action: Option<Action>) -> u32 {
-        let bytes = self.job.size(file);
+        let bytes = self.size(node, file);
         let mut trips = TRIPS_FOR_A_FILE - 1;
         if !self.policy.reads_ahead() {
             trips += bytes.saturating_sub(1) / READ_SIZE;
@@ -213,12 +205,11 @@ impl Replay<'_> {
             trips += self.job.extra_trips.get(&file).map_or(0, |&count| u64::from(count));
         }
         let request = self.request(node, file, action, trips, Some(bytes));
-        self.file(node, file).is_in_flight = true;
-        self.nodes[node as usize].fetches.insert(file, request);
+        self.file(node, file).fetch = request;
         request
     }
 
-    fn evict(&mut self, node: u32, files: Vec<FileId>) {
+    pub(super) fn evict(&mut self, node: u32, files: impl IntoIterator<Item = FileId>) {
         for file in files {
             let was_wasted = self.nodes[node as usize].unread_prefetches.contains(file.index());
             self.set_held(node, file, false, false);
@@ -236,7 +227,7 @@ impl Replay<'_> {
             };
         }
         let is_awaited = !waiting.is_empty();
-        if !std::mem::replace(&mut self.file(node, file).is_size_told, true) {
+        if self.file(node, file).checked == 0 {
             self.tell(node, &Event::Size { file, bytes });
         }
         let placement = self.nodes[node as usize].cache.place(self.clock.time(), file, bytes);
@@ -260,8 +251,7 @@ impl Replay<'_> {
         let (job, took) = (self.job, Duration::from_micros(self.clock.now - started));
         self.tally.now().nas_bytes += (bytes - unsent) as f64;
         if is_fetch {
-            self.file(node, file).is_in_flight = false;
-            self.nodes[node as usize].fetches.remove(&file);
+            self.file(node, file).fetch = NO_FETCH;
         }
         if is_fetch && unsent == 0 {
             self.record(node, || Record::Fetched { file, bytes, took, demand: action.is_none() });
@@ -281,7 +271,7 @@ impl Replay<'_> {
     }
 
     /// Starts the action, or says why nothing came of it.
-    fn start(&mut self, node: u32, action: Action) -> Result<u32, Outcome> {
+    pub(super) fn start(&mut self, node: u32, action: Action) -> Result<u32, Outcome> {
         let (job, asked) = (self.job, Some(action));
         match action {
             Action::Fetch { file, .. } | Action::Revalidate { file, .. }
@@ -289,7 +279,9 @@ impl Replay<'_> {
             {
                 Err(Outcome::Refused)
             }
-            Action::Fetch { file, .. } if self.holds(node, file) || self.file(node, file).is_in_flight => {
+            Action::Fetch { file, .. }
+                if self.holds(node, file) || self.file(node, file).fetch != NO_FETCH =>
+            {
                 Err(Outcome::Skipped)
             }
             Action::Fetch { file, .. } => Ok(self.fetch(node, file, asked)),
@@ -307,82 +299,6 @@ impl Replay<'_> {
                 Ok(self.request(node, file, asked, trips, bytes))
             }
             Action::ReadManifest { .. } => Err(Outcome::Refused),
-        }
-    }
-
-    /// Has the plan drawn up: at once, or as the daemon does, once it has rested since the last time.
-    fn note_news(&mut self, node: u32) {
-        let Node { has_news, rests_until, .. } = &mut self.nodes[node as usize];
-        match rests_until.saturating_sub(self.clock.now) {
-            _ if *has_news => {}
-            0 => self.plan(node),
-            rest => {
-                *has_news = true;
-                self.clock.after(rest, Timer::Rested { node });
-            }
-        }
-    }
-
-    pub(super) fn rested(&mut self, node: u32) {
-        self.nodes[node as usize].has_news = false;
-        self.plan(node);
-    }
-
-    /// Carries out whatever the cache wants now.
-    fn plan(&mut self, node: u32) {
-        let now = self.clock.time();
-        let mut is_planning = true;
-        while std::mem::take(&mut is_planning) {
-            let mut actions = Vec::new();
-            while let Some(action) = self.nodes[node as usize].cache.next_action(now) {
-                if let Action::Fetch { file, .. } = action {
-                    self.preload(node, file);
-                }
-                actions.push(action);
-            }
-            let evictions = self.nodes[node as usize].cache.take_evictions();
-            self.evict(node, evictions);
-            for action in actions {
-                if let Err(outcome) = self.start(node, action) {
-                    self.nodes[node as usize].cache.finished(now, action, outcome);
-                    is_planning = true;
-                }
-            }
-        }
-        let Node { cache, searches, wake_at, rests_until, .. } = &mut self.nodes[node as usize];
-        let Some(engine) = cache.engine() else { return };
-        *rests_until = self.clock.now.saturating_add(micros(PLAN_INTERVAL));
-        while searches.len() < self.setup.search_cores as usize
-            && let Some(task) = engine.next_task(now)
-        {
-            let cost = micros(task.cost()).max(1);
-            self.tally.now().searched += cost as f64;
-            let task = searches.insert(std::thread::spawn(|| task.run())) as u32;
-            self.clock.after(cost, Timer::Searched { node, task });
-        }
-        if let Some(due) =
-            engine.next_wake().map(|due| micros(due).max(self.clock.now.saturating_add(SOONEST_WAKE)))
-            && wake_at.is_none_or(|set| due < set)
-        {
-            *wake_at = Some(due);
-            self.clock.after(due - self.clock.now, Timer::Wake { node });
-        }
-    }
-
-    pub(super) fn searched(&mut self, node: u32, task: u32) {
-        let Node { cache, searches, .. } = &mut self.nodes[node as usize];
-        let answer =
-            searches.remove(task as usize).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        if let Some(engine) = cache.engine() {
-            engine.answer(self.clock.time(), answer);
-        }
-        self.plan(node);
-    }
-
-    pub(super) fn wake(&mut self, node: u32) {
-        // A timer that an earlier one replaced is ignored.
-        if self.nodes[node as usize].wake_at.take_if(|due| *due <= self.clock.now).is_some() {
-            self.note_news(node);
         }
     }
 }

@@ -153,7 +153,7 @@ impl Volume {
         planner
     }
 
-    pub(super) fn evict_all(&self, state: &mut State, files: Vec<FileId>) {
+    pub(super) fn evict_all(&self, state: &mut State, files: impl IntoIterator<Item = FileId>) {
         self.counters.evictions.add(files.into_iter().filter(|&file| state.evict(file)).count() as u64);
     }
 
