@@ -89,7 +89,7 @@ def _cpu_seconds(pid: int) -> float:
 
 
 def empty_request_us(path: str | Path, pause: float = 0) -> float:
-    """The median cost of a FUSE request that foreread refuses at sight, each after `pause` seconds of idling."""
+    """The median cost of a FUSE request that foreread refuses at sight, each after `pause` idle seconds."""
     with open(path, "rb", buffering=0) as file:
 
         def ask() -> float:

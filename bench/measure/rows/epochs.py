@@ -67,7 +67,11 @@ def no_compute(trial: Trial, link: Link = USUAL) -> Outcome:
             spent = {who: seconds - before[who] for who, seconds in _cpu_seconds(place).items()}
         found = {"files/s": epoch.samples / epoch.seconds}
         if target in ("local", "foreread"):
-            found |= {f"CPU µs for a file, in {who}": spent[who] / epoch.samples * 1e6 for who in spent if spent[who]}
+            found |= {
+                f"CPU µs for a file, in {who}": spent[who] / epoch.samples * 1e6
+                for who in spent
+                if spent[who]
+            }
         if target == "nas":
             with site(target, root, 0, link) as place:
                 found["files/s for 128 readers"] = _ceiling(root, place, 2 * trial.patience)
@@ -76,8 +80,8 @@ def no_compute(trial: Trial, link: Link = USUAL) -> Outcome:
     samples = trial.each(measure)
     figure = ratio(median(samples, "files/s"), median(samples, "files/s for 128 readers", "nas"))
     return Outcome(
-        f"A cold epoch of {count:,} files with 4 workers, no step and a 10% cache, {link.round_trip_ms:g} ms from "
-        f"the NAS. {trial.sampled}",
+        f"A cold epoch of {count:,} files with 4 workers, no step and a 10% cache, "
+        f"{link.round_trip_ms:g} ms from the NAS. {trial.sampled}",
         samples,
         [Goal("rate / that of 128 readers", figure, at_least=0.85)],
     )

@@ -30,7 +30,9 @@ def warm(trial: Trial) -> Outcome:
             go_on = trial.go_on(target)
             waits = [jobs.read(path) for path in paths * 3 if go_on()]
             found = {"µs": sum(waits) / len(waits) * 1e6}
-            return found | ({"an empty request, µs": empty_request_us(paths[0])} if target == "foreread" else {})
+            return found | (
+                {"an empty request, µs": empty_request_us(paths[0])} if target == "foreread" else {}
+            )
 
     def measure(target: str) -> dict[str, float]:
         found = time_reads(target)

@@ -201,7 +201,7 @@ impl Mount {
         self.counts.disk_writes += u64::from(placement.tier == Some(Tier::Disk));
     }
 
-    fn evict(&mut self, files: Vec<FileId>) {
+    fn evict(&mut self, files: impl IntoIterator<Item = FileId>) {
         for file in files {
             assert!(self.held.remove(&file).is_some(), "{file:?} was evicted but not held");
         }
