@@ -49,11 +49,13 @@ impl Observed {
             open.served == Served::Miss
                 && recording.tree.size(open.file).is_none_or(|size| size <= SMALL_FILE)
         });
-        let mut times: Vec<Micros> =
-            missed.map(|open| open.waited.into()).chain(ahead.map(|fetch| fetch.took)).collect();
-        let unloaded = quantile(&mut times, 0.002);
+        let mut missed: Vec<Micros> = missed.map(|open| open.waited.into()).collect();
+        let mut ahead: Vec<Micros> = ahead.map(|fetch| fetch.took).collect();
+        let unloaded = quantile(&mut [&missed[..], &ahead].concat(), 0.002);
         let (peak, full) = busiest_second(recording, unloaded);
-        let usual = if full { unloaded } else { quantile(&mut times, 0.25) };
+        // For a while after a job's first listing, the NAS's client answers lookups itself.
+        let mut later = [missed.split_off(missed.len() / 2), ahead.split_off(ahead.len() / 2)].concat();
+        let usual = if full { unloaded } else { quantile(&mut later, 0.25) };
         let trip = usual.map(|time| time / TRIPS_FOR_A_FILE).filter(|&trip| trip >= LOCAL_TRIP);
         Observed { round_trip: trip.map(Duration::from_micros), bandwidth: full.then_some(peak), peak }
     }

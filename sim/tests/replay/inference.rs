@@ -51,6 +51,21 @@ fn a_job_that_always_waited_needs_to_be_told_its_step() {
 }
 
 #[test]
+fn lookups_that_the_client_answered_after_the_listing_do_not_shorten_the_round_trip() {
+    let truth = scenario(&job(Loader::Distributed, 4800), &Timing::default(), 0.2);
+    let (_, trace) = record_altered(&truth, Policy::Oracle, |at, mut record| {
+        if let Record::Fetched { took, .. } = &mut record
+            && at < Duration::from_secs(5)
+        {
+            *took -= truth.setup.nas.round_trip;
+        }
+        record
+    });
+    let loaded = Scenario::load(trace.path(), &Timing::default()).unwrap();
+    assert_near(loaded.setup.nas.round_trip.as_secs_f64(), 0.005, 0.0002);
+}
+
+#[test]
 fn a_full_link_shows_its_bandwidth() {
     let mut truth = scenario(&job(Loader::Distributed, 4800), &Timing::default(), 0.2);
     truth.setup.nas.bandwidth = 40_000_000;

@@ -5,7 +5,9 @@ mod corpus;
 mod fuzz;
 mod inference;
 
-use foreread_proto::trace::{Header, Writer};
+use std::time::Duration;
+
+use foreread_proto::trace::{Header, Record, Writer};
 use foreread_sim::{CacheSize, Description, Loader, Policy, Run, Scenario, Timing, replay};
 use tempfile::NamedTempFile;
 
@@ -23,6 +25,14 @@ fn scenario(description: &Description, timing: &Timing, share: f64) -> Scenario 
 
 /// Runs the job, and records it as a mount would.
 fn record(scenario: &Scenario, policy: Policy) -> (Run, NamedTempFile) {
+    record_altered(scenario, policy, |_, record| record)
+}
+
+fn record_altered(
+    scenario: &Scenario,
+    policy: Policy,
+    alter: impl Fn(Duration, Record) -> Record,
+) -> (Run, NamedTempFile) {
     let (file, settings) = (NamedTempFile::new().unwrap(), &scenario.setup.settings);
     let header = Header {
         cache_bytes: settings.disk_bytes,
@@ -35,7 +45,7 @@ fn record(scenario: &Scenario, policy: Policy) -> (Run, NamedTempFile) {
         &scenario.job,
         policy,
         &scenario.setup,
-        Some(&mut |at, record| writer.write(at, record).unwrap()),
+        Some(&mut |at, record| writer.write(at, &alter(at, record.clone())).unwrap()),
     );
     writer.finish().unwrap();
     (run, file)
