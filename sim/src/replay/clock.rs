@@ -58,7 +58,7 @@ impl Clock {
         Time::from_micros(self.now)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn after(&mut self, delay: Micros, timer: Timer) {
         self.set += 1;
         let due = Due::from(self.now.saturating_add(delay)) << 64 | Due::from(self.set);

@@ -145,6 +145,7 @@ impl Replay<'_> {
     /// Begins the open at `position`. `file_arrived` follows, at once or when the NAS has answered.
     pub(super) fn open(&mut self, node: u32, worker: u32, position: u32) -> Served {
         self.warm_up(node);
+        preload(&self.job.opens, position as usize + 8 * PRELOAD_OPENS);
         self.job.opens.get(position as usize + PRELOAD_OPENS).inspect(|soon| self.preload(node, soon.file));
         let open = self.job.opens[position as usize];
         let file = open.file;
