@@ -17,6 +17,8 @@ const ASSUMED_SIZE: u64 = 128 << 10;
 const BURST_FILES: u64 = 512;
 /// Late fetches stretch the lookahead by this much at most.
 const MAX_STRETCH: f64 = 8.0;
+/// The share of opens that overtake their prefetch, when the source cannot keep up.
+const OUTRUNS_THE_SOURCE: f64 = 0.2;
 /// Large files are fetched in parallel chunks, so a few at a time fill the link.
 const MAX_BYTES_IN_FLIGHT: u64 = 128 << 20;
 
@@ -107,12 +109,16 @@ impl Pace {
         let needed = ((factor * self.rate * self.latency()) as u64).max(2);
         // What spills to disk takes the place of files that the next epoch would have found there.
         let most = (in_window * 3 / 4 + on_disk / 4).max(on_disk.min(1));
+        let is_cramped = (most as f64) < 2.0 * self.rate * self.best_latency.unwrap_or(0.0) || most == 0;
+        // A job that outruns its source gains nothing by that trade, so its plan only keeps the fetches busy.
+        let busy = (2 * u64::from(world.fetches.limit())).max(in_window * 3 / 4);
+        let most = if self.late > OUTRUNS_THE_SOURCE { most.min(busy) } else { most };
         let narrow = |count: u64| count.min(1 << 24) as u32;
         Room {
             lookahead: narrow(needed.max((in_window / 2).min(BURST_FILES)).min(most)),
             most: narrow(most),
             claims: narrow(in_window + on_disk - on_disk / 4),
-            is_cramped: (most as f64) < 2.0 * self.rate * self.best_latency.unwrap_or(0.0) || most == 0,
+            is_cramped,
             on_disk: on_disk.min(u32::MAX.into()) as u32,
             max_in_flight: narrow((MAX_BYTES_IN_FLIGHT / size).max(2)),
         }
