@@ -1,9 +1,10 @@
 //! Trouble in the cache costs speed only, and the cache heals.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
-use std::thread;
+use std::time::{Duration, Instant};
+use std::{iter, thread};
 
 use foreread_tests::{
     Behaviour, LARGE, MIB, Mount, SMALL, Site, Tmpfs, both_ways, bytes, eventually, foreread, run,
@@ -79,6 +80,29 @@ fn copies_cut_short_or_removed_under_a_running_mount_are_fetched_again() {
             mount.objects().iter().for_each(|(path, _)| damage(path));
             assert_heals(&site, &mount);
         }
+    }
+}
+
+#[test]
+fn a_copy_cut_while_it_is_being_written_is_not_served_with_a_hole() {
+    const SIZE: usize = 24 * MIB;
+    for round in 0..4 {
+        let site = Site::slow(Behaviour { pause_reads_at: Some(16 * MIB as u64), ..Behaviour::default() });
+        site.put("large", &bytes(round, SIZE));
+        let mount = site.mount(&[]);
+        thread::scope(|scope| {
+            scope.spawn(|| run(foreread().arg("warm").arg(&site.mountpoint)));
+            // Only a loop with no pause sees the file grow during the write itself.
+            let deadline = Instant::now() + Duration::from_secs(60);
+            let is_filling = |(_, copy): &(_, fs::Metadata)| copy.blocks() * 512 > (2 + round) * MIB as u64;
+            let mut looks = iter::repeat_with(|| mount.objects()).take_while(|_| Instant::now() < deadline);
+            let cut = looks
+                .find_map(|copies| copies.into_iter().find(is_filling))
+                .map(|(path, _)| File::create(path));
+            site.heal();
+            cut.expect("no copy was filled").unwrap();
+        });
+        mount.check("large", round, SIZE);
     }
 }
 

@@ -1,9 +1,10 @@
 //! A copy on the cache disk: one sparse file, with a checksum for each chunk that it holds.
 //!
 //! A chunk from an earlier run is checked at its first use. After that the file's ctime vouches for it: if
-//! anyone else touches the file, every chunk is checked again.
+//! anyone else touches the file, every chunk is checked again. Its own writes move the ctime too, so the file has
+//! its full length from the start, and a cut shows even during one.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
@@ -50,9 +51,8 @@ pub struct DiskCopy {
     writing: Mutex<()>,
 }
 
-fn stamp(file: &File) -> Option<i64> {
-    let meta = file.metadata().ok()?;
-    Some(meta.ctime().wrapping_mul(1_000_000_000).wrapping_add(meta.ctime_nsec()) ^ (meta.len() as i64) << 20)
+fn stamp(meta: &Metadata) -> i64 {
+    meta.ctime().wrapping_mul(1_000_000_000).wrapping_add(meta.ctime_nsec()) ^ (meta.len() as i64) << 20
 }
 
 impl Content {
@@ -60,16 +60,19 @@ impl Content {
         Mutex::new(Content { life, stamp: 0, is_being_written: false, good: 0, chunks })
     }
 
-    fn doubt_if_touched(&mut self, file: &File) {
-        let stamp = stamp(file).unwrap_or(!self.stamp);
-        if stamp != self.stamp && !self.is_being_written {
+    fn doubt_if_touched(&mut self, file: &File, size: u64) {
+        let meta = file.metadata().ok();
+        let stamp = meta.as_ref().map_or(!self.stamp, stamp);
+        let is_own_doing = self.is_being_written && meta.is_some_and(|meta| meta.len() == size);
+        if stamp != self.stamp && !is_own_doing {
             for chunk in &mut self.chunks {
                 if let Chunk::Good(sum) = *chunk {
                     *chunk = Chunk::Unchecked(sum);
                 }
             }
-            (self.stamp, self.good) = (stamp, 0);
+            self.good = 0;
         }
+        self.stamp = stamp;
     }
 
     fn set_good(&mut self, index: usize, sum: u64) {
@@ -148,7 +151,7 @@ impl DiskCopy {
         }
         match self.store.open(self.key, false) {
             Ok(file) => {
-                self.content.lock().doubt_if_touched(&file);
+                self.content.lock().doubt_if_touched(&file, self.size);
                 return Some(file);
             }
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {}
@@ -188,7 +191,6 @@ impl DiskCopy {
 
     /// Reads a range within one chunk. `None` if the chunk is absent or damaged.
     pub fn read(&self, file: &File, index: usize, offset: u64, len: usize) -> Option<Bytes> {
-        self.content.lock().doubt_if_touched(file);
         if !self.check_chunk(file, index) {
             return None;
         }
@@ -196,7 +198,9 @@ impl DiskCopy {
         if bytes.is_none() {
             self.condemn();
         }
-        bytes.map(Bytes::from)
+        // After the read, so that a touch at any time before it shows.
+        self.content.lock().doubt_if_touched(file, self.size);
+        bytes.filter(|_| self.check_chunk(file, index)).map(Bytes::from)
     }
 
     /// False if the chunk could not be stored.
@@ -206,12 +210,14 @@ impl DiskCopy {
         let mut content = self.content.lock();
         let file = match content.life {
             Life::Sound if content.chunks[index] != Chunk::Absent => return true,
-            Life::Sound => self.store.open(self.key, true).inspect(|file| content.doubt_if_touched(file)),
+            Life::Sound => {
+                self.store.open(self.key, true).inspect(|file| content.doubt_if_touched(file, self.size))
+            }
             Life::Unborn => {
                 let created = self.store.create(self.key, self.size);
                 content.life = if created.is_some() { Life::Sound } else { Life::Stillborn };
                 let Some(file) = created else { return false };
-                Ok(file)
+                if content.chunks.len() > 1 { file.set_len(self.size).map(|()| file) } else { Ok(file) }
             }
             Life::Damaged | Life::Stillborn => return false,
         };
@@ -219,11 +225,10 @@ impl DiskCopy {
         let write = || file.and_then(|file| file.write_all_at(bytes, start).map(|()| file));
         content.is_being_written = true;
         let written = MutexGuard::unlocked(&mut content, write);
-        content.is_being_written = false;
-        match written {
+        let is_stored = match written {
             Ok(file) => {
-                content.stamp = stamp(&file).unwrap_or(0);
                 content.set_good(index, sum);
+                content.doubt_if_touched(&file, self.size);
                 self.store.counters.cache_bytes_written.add(bytes.len() as u64);
                 content.life == Life::Sound
             }
@@ -232,7 +237,9 @@ impl DiskCopy {
                 self.store.note_failure(&error);
                 false
             }
-        }
+        };
+        content.is_being_written = false;
+        is_stored
     }
 }
 
