@@ -36,7 +36,8 @@ impl UnmountArgs {
             }
             ensure!(
                 Instant::now() < deadline,
-                "{point} is unmounted, but its server still holds {}; stop any container that has the mount",
+                "{point} is unmounted, but its server still holds {}; stop any container that has the mount, \
+                 or if the source hangs, wait until it answers",
                 shown(entry.cache_dir())
             );
             thread::sleep(Duration::from_millis(10));

@@ -9,7 +9,7 @@ use std::sync::mpsc::sync_channel;
 use std::thread;
 
 use foreread_fuse_shim::Kernel;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, getpid, getppid, getrlimit, kill_process, setrlimit};
 
 use super::handover::{Handover, READY};
 use crate::config::Config;
@@ -52,6 +52,7 @@ pub fn serve(
     on_end(volume.snapshot());
     // The process cannot end while one of its threads hangs on the source, so its exit is no sign to wait for.
     let _ = supervisor.shutdown(Shutdown::Write);
+    let _ = getppid().map(|parent| kill_process(parent, Signal::CHILD));
     Ok(result?)
 }
 
@@ -66,7 +67,7 @@ fn prepare_process() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
-        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+        let _ = kill_process(getpid(), Signal::KILL);
     }));
     tune_allocator();
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -99,8 +99,12 @@ fn unmount_if_ours(config: &Config) -> anyhow::Result<()> {
 }
 
 fn is_unmounted(connection: &Connection) -> bool {
-    let mut device = [PollFd::new(&connection.device, PollFlags::empty())];
-    poll(&mut device, Some(&Timespec::default())).is_ok() && device[0].revents().contains(PollFlags::ERR)
+    shows(&connection.device, PollFlags::ERR)
+}
+
+fn shows(descriptor: &impl AsFd, event: PollFlags) -> bool {
+    let mut watched = [PollFd::new(descriptor, event)];
+    poll(&mut watched, Some(&Timespec::default())).is_ok() && watched[0].revents().contains(event)
 }
 
 fn keep_running(
@@ -114,7 +118,7 @@ fn keep_running(
     loop {
         // A server that is killed while a thread of it hangs on the source ends, and is replaced, only once
         // the source answers. Till then that thread could still write.
-        if server.await_end(signals)? == Wait::Signalled {
+        if server.await_end(signals, &handover.connection)? == Wait::Signalled {
             let unmounted = unmount_if_ours(config);
             server.stop();
             return unmounted;
@@ -174,13 +178,17 @@ impl Server {
         }
     }
 
-    fn await_end(&mut self, signals: &mut Signals) -> io::Result<Wait> {
-        while self.process.try_wait()?.is_none() {
+    fn await_end(&mut self, signals: &mut Signals, connection: &Connection) -> io::Result<Wait> {
+        while self.process.try_wait()?.is_none() && !(self.has_finished() && is_unmounted(connection)) {
             if signals.wait().any(|signal| STOP_SIGNALS.contains(&signal)) {
                 return Ok(Wait::Signalled);
             }
         }
         Ok(Wait::Ended)
+    }
+
+    fn has_finished(&self) -> bool {
+        shows(&self.socket, PollFlags::RDHUP)
     }
 
     /// Returns how it ended, in words.

@@ -93,7 +93,7 @@ fn writers_on_a_hung_source_hold_up_neither_hits_nor_their_own_deaths_nor_an_unm
         eventually("the writer is gone", || writer.try_wait().unwrap().is_some());
     }
     succeed(Command::new("fusermount3").arg("-uz").arg(&site.mountpoint));
-    eventually("the mount says that it has ended", || mount.log().contains("unmounted"));
+    assert!(mount.wait().success());
     site.nas().heal();
 }
 
