@@ -111,7 +111,7 @@ impl Pace {
         let most = (in_window * 3 / 4 + on_disk / 4).max(on_disk.min(1));
         let is_cramped = (most as f64) < 2.0 * self.rate * self.best_latency.unwrap_or(0.0) || most == 0;
         // A job that outruns its source gains nothing by that trade, so its plan only keeps the fetches busy.
-        let busy = (2 * u64::from(world.fetches.limit())).max(in_window * 3 / 4);
+        let busy = (2 * u64::from(world.fetches.limit())).div_ceil(files.into()).max(in_window * 3 / 4);
         let most = if self.late > OUTRUNS_THE_SOURCE { most.min(busy) } else { most };
         let narrow = |count: u64| count.min(1 << 24) as u32;
         Room {
