@@ -8,14 +8,15 @@ use std::time::SystemTime;
 use fuser::{
     AccessFlags, BsdFileFlags, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
     KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyOpen, ReplyStatfs,
-    ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyOpen,
+    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
 use crate::interrupts::Wait;
 use crate::runner::{Answer, Runner};
 use crate::{
-    BackingId, Call, DirPosition, Errno, Error, FileSystem, Lock, NewMode, NewNode, SetAttr, convert,
+    BackingId, Call, DirPosition, Errno, Error, FileSystem, Lock, LockRequest, NewMode, NewNode, RangeLock,
+    SetAttr, convert,
 };
 
 /// The sizes of the shortest directory entries, without and with attributes.
@@ -47,6 +48,11 @@ impl<F: FileSystem> Dispatch<F> {
         self.runner.run_as(Wait::Change, req, reply, move |fs, call| fs.make(call, &name, &node), send_entry);
     }
 
+    fn set_lock(&self, req: &Request, request: LockRequest, reply: ReplyEmpty) {
+        let wait = if request.waits && request.range.lock != Lock::None { Wait::Lock } else { Wait::Answer };
+        self.runner.run_as(wait, req, reply, move |fs, call| fs.set_lock(call, &request), send_ok);
+    }
+
     fn xattr(&self, req: &Request, ino: INodeNo, name: Option<Box<[u8]>>, room: u32, reply: ReplyXattr) {
         let send = move |reply: ReplyXattr, _: &Call, value: Vec<u8>| match room as usize {
             0 => reply.size(value.len() as u32),
@@ -55,6 +61,10 @@ impl<F: FileSystem> Dispatch<F> {
         };
         self.runner.run(req, reply, move |fs, call| fs.get_xattr(call, ino.0, name.as_deref()), send);
     }
+}
+
+fn record_lock(fh: FileHandle, owner: LockOwner, range: RangeLock, waits: bool) -> LockRequest {
+    LockRequest { handle: fh.0, owner: crate::LockOwner::Record(owner.0), range, waits }
 }
 
 fn send_ok(reply: ReplyEmpty, _: &Call, (): ()) {
@@ -75,7 +85,10 @@ fn send_data(reply: ReplyData, _: &Call, data: bytes::Bytes) {
 
 impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
-        crate::mount::request(config, crate::mount::wanted_features() | InitFlags::FUSE_PASSTHROUGH);
+        crate::mount::request(
+            config,
+            crate::mount::wanted_features() | InitFlags::FUSE_PASSTHROUGH | InitFlags::FUSE_POSIX_LOCKS,
+        );
         Ok(())
     }
 
@@ -205,20 +218,24 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     }
 
     fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let mut mode = self.served_mode(flags.0);
-        mode.set(FopenFlags::FOPEN_NOFLUSH, flags.0 & libc::O_ACCMODE == libc::O_RDONLY);
-        let send = move |reply: ReplyOpen, call: &Call, backing: Option<BackingId>| match backing {
-            None => reply.opened(FileHandle(call.id), mode),
+        let served = self.served_mode(flags.0);
+        let open = move |fs: &F, call: &Call| {
+            let backing = fs.open(call, ino.0, flags.0 as u32)?;
+            let flushes = flags.0 & libc::O_ACCMODE != libc::O_RDONLY || fs.wants_end_locks(call.id);
+            Ok((backing, if flushes { FopenFlags::empty() } else { FopenFlags::FOPEN_NOFLUSH }))
+        };
+        let send = move |reply: ReplyOpen, call: &Call, (backing, mode)| match backing {
+            None => reply.opened(FileHandle(call.id), served | mode),
             Some(BackingId(id)) => {
                 // SAFETY: the file system keeps the id open until the inode's last release, and `into_raw`
                 // keeps fuser from closing it.
                 let backing = unsafe { reply.wrap_backing(id) };
-                reply.opened_passthrough(FileHandle(call.id), FopenFlags::FOPEN_NOFLUSH, &backing);
+                reply.opened_passthrough(FileHandle(call.id), mode, &backing);
                 backing.into_raw();
             }
         };
         let wait = if flags.0 & libc::O_TRUNC == 0 { Wait::Answer } else { Wait::Change };
-        self.runner.run_as(wait, req, reply, move |fs, call| fs.open(call, ino.0, flags.0 as u32), send);
+        self.runner.run_as(wait, req, reply, open, send);
     }
 
     fn create(
@@ -300,8 +317,12 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         );
     }
 
-    fn flush(&self, req: &Request, _: INodeNo, fh: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        self.runner.run(req, reply, move |fs, call| fs.flush(call, fh.0), send_ok);
+    fn flush(&self, req: &Request, _: INodeNo, fh: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+        let flush = move |fs: &F, call: &Call| match fs.flush(call, fh.0) {
+            Err(Error::WouldWait) => Err(Error::WouldWait),
+            flushed => fs.end_locks(call, fh.0, crate::LockOwner::Record(owner.0)).and(flushed),
+        };
+        self.runner.run(req, reply, flush, send_ok);
     }
 
     fn fsync(&self, req: &Request, ino: INodeNo, fh: FileHandle, data_only: bool, reply: ReplyEmpty) {
@@ -319,20 +340,53 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         fh: FileHandle,
         _: LockOwner,
         kind: i32,
-        _: u32,
-        wait: bool,
+        pid: u32,
+        waits: bool,
         reply: ReplyEmpty,
     ) {
-        let lock = match kind {
-            libc::F_RDLCK => Lock::Shared,
-            libc::F_WRLCK => Lock::Exclusive,
-            _ => Lock::None,
+        let range = RangeLock { lock: Lock::from_raw(kind), start: 0, end: i64::MAX as u64, pid };
+        self.set_lock(
+            req,
+            LockRequest { handle: fh.0, owner: crate::LockOwner::Flock(fh.0), range, waits },
+            reply,
+        );
+    }
+
+    fn setlk(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        start: u64,
+        end: u64,
+        kind: i32,
+        pid: u32,
+        waits: bool,
+        reply: ReplyEmpty,
+    ) {
+        let range = RangeLock { lock: Lock::from_raw(kind), start, end, pid };
+        self.set_lock(req, record_lock(fh, owner, range, waits), reply);
+    }
+
+    fn getlk(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        fh: FileHandle,
+        owner: LockOwner,
+        start: u64,
+        end: u64,
+        kind: i32,
+        pid: u32,
+        reply: ReplyLock,
+    ) {
+        let request =
+            record_lock(fh, owner, RangeLock { lock: Lock::from_raw(kind), start, end, pid }, false);
+        let send = |reply: ReplyLock, _: &Call, held: RangeLock| {
+            reply.locked(held.start, held.end, held.lock.to_raw(), held.pid)
         };
-        let attempt = move |fs: &F, call: &Call| match fs.lock(call, fh.0, lock) {
-            Err(Error::Os(Errno::WOULDBLOCK)) if wait => Err(Error::WouldWait),
-            result => result,
-        };
-        self.runner.run_as(Wait::Lock, req, reply, attempt, send_ok);
+        self.runner.run(req, reply, move |fs, call| fs.get_lock(call, &request), send);
     }
 
     fn release(
@@ -440,18 +494,22 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         );
     }
 
-    /// Python asks each file that it opens whether it is a terminal.
     fn ioctl(
         &self,
-        _: &Request,
-        _: INodeNo,
+        req: &Request,
+        ino: INodeNo,
         _: FileHandle,
         _: IoctlFlags,
-        _: u32,
-        _: &[u8],
+        request: u32,
+        data: &[u8],
         _: u32,
         reply: ReplyIoctl,
     ) {
-        reply.fail(Errno::NOTTY);
+        // Python asks each file that it opens whether it is a terminal.
+        if data.is_empty() {
+            return reply.fail(Errno::NOTTY);
+        }
+        let (data, send) = (data.to_vec(), |reply: ReplyIoctl, _: &Call, ()| reply.ioctl(0, &[]));
+        self.runner.run(req, reply, move |fs, call| fs.control(call, ino.0, request, &data), send);
     }
 }

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use fuser::{InitFlags, SessionACL};
 
 use crate::dispatch::Dispatch;
+use crate::notices::Notices;
 use crate::runner::Runner;
 use crate::spare::SpareThread;
 use crate::{Connection, Errno, FileSystem, Ino};
@@ -20,8 +21,8 @@ const NOTIFY_RESEND: i32 = 7;
 const EXPIRE_ONLY: u32 = 1;
 const PROTOCOL: (u32, u32) = (7, 36);
 const BACKING_CLOSE: rustix::ioctl::Opcode = rustix::ioctl::opcode::write::<u32>(229, 2);
-/// How many requests back a kernel that cannot resend is searched for unanswered ones.
-const LOST_REQUEST_REACH: u64 = 1 << 18;
+/// How many ids back a kernel that cannot resend is searched for unanswered requests.
+const LOST_REQUEST_REACH: usize = 1 << 19;
 
 /// A file that the kernel reads by itself. It outlives the server, until it is closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +30,15 @@ pub struct BackingId(pub u32);
 
 pub struct Kernel {
     device: OwnedFd,
+    /// `None` where a thread may not have a descriptor table of its own.
+    notices: Option<Notices>,
     pub(crate) features: InitFlags,
+}
+
+fn message(code: i32, request: u64, body: &[&[u8]]) -> Vec<u8> {
+    let body = body.concat();
+    let len = 16 + body.len() as u32;
+    [&len.to_ne_bytes()[..], &code.to_ne_bytes(), &request.to_ne_bytes(), &body].concat()
 }
 
 /// Makes the descriptor `slot` refer to what `target` does.
@@ -42,15 +51,22 @@ pub(crate) fn redirect(slot: BorrowedFd, target: BorrowedFd) -> io::Result<()> {
 }
 
 impl Kernel {
-    pub fn new(connection: Connection) -> Kernel {
-        Kernel { device: connection.device, features: InitFlags::from_bits_retain(connection.features) }
+    /// Call it before the process opens files whose close could wait.
+    pub fn new(Connection { device, features }: Connection) -> Kernel {
+        let notices = Notices::start(&device).ok();
+        Kernel { device, notices, features: InitFlags::from_bits_retain(features) }
+    }
+
+    /// How many requests may use a local disk without [`crate::Call::may_wait`], and leave a thread for the rest.
+    pub fn readers() -> usize {
+        std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)
     }
 
     /// Serves until the mount is gone. With `resumed`, it first recovers what a dead server had read.
     pub fn serve<F: FileSystem>(self: &Arc<Self>, fs: Arc<F>, resumed: bool) -> io::Result<()> {
         let mut config = fuser::Config::default();
-        // The one more is the spare thread.
-        config.n_threads = Some(std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16) + 1);
+        // One more is the spare thread, and another answers while the rest wait for a stuck cache disk.
+        config.n_threads = Some(Kernel::readers() + 2);
         let resent = resumed && self.features.contains(InitFlags::FUSE_HAS_RESEND);
         let (spare, signs) = SpareThread::new();
         let runner = Runner::new(fs, self.clone(), spare.clone(), resumed && !resent);
@@ -86,17 +102,23 @@ impl Kernel {
     }
 
     fn send(&self, code: i32, request: u64, body: &[&[u8]]) -> rustix::io::Result<()> {
-        let body = body.concat();
-        let len = 16 + body.len() as u32;
-        let message = [&len.to_ne_bytes()[..], &code.to_ne_bytes(), &request.to_ne_bytes(), &body].concat();
-        rustix::io::write(&self.device, &message).map(drop)
+        rustix::io::write(&self.device, &message(code, request, body)).map(drop)
+    }
+
+    /// Sends a notice that needs a lock which an unanswered request may hold.
+    fn send_blocking(&self, code: i32, body: &[&[u8]]) {
+        match &self.notices {
+            Some(notices) => notices.send(message(code, 0, body)),
+            None => _ = self.send(code, 0, body),
+        }
     }
 
     /// Before Linux 6.9, the requests that a dead server had read would hang for ever. Their ids lie below
     /// that of the first new request. ESTALE makes the kernel repeat those that name a path.
     pub(crate) fn fail_requests_before(&self, first: u64) {
-        for request in (1..first / 2).rev().take(LOST_REQUEST_REACH as usize) {
-            let _ = self.send(-Errno::STALE.raw_os_error(), request * 2, &[]);
+        // From Linux 4.20 an odd id is an interrupt's, and the kernel ignores this answer to it.
+        for request in (1..first).rev().take(LOST_REQUEST_REACH) {
+            let _ = self.send(-Errno::STALE.raw_os_error(), request, &[]);
         }
     }
 
@@ -121,12 +143,17 @@ impl Kernel {
         let _ = self.send(NOTIFY_INVAL_INODE, 0, &[&ino.to_ne_bytes(), &no_pages]);
     }
 
+    /// Also drops the inode's pages. It first writes those that are dirty, and waits for reads in flight.
+    pub fn forget_pages(&self, ino: Ino) {
+        self.send_blocking(NOTIFY_INVAL_INODE, &[&ino.to_ne_bytes(), &[0; 16]]);
+    }
+
     /// Makes the kernel look the name up again. It takes the directory's lock, so an operation must never
     /// wait for it.
     pub fn forget_name(&self, dir: Ino, name: &[u8]) {
         let flags = if self.features.contains(InitFlags::FUSE_HAS_EXPIRE_ONLY) { EXPIRE_ONLY } else { 0 };
         let len = name.len() as u32;
         let body = [&dir.to_ne_bytes()[..], &len.to_ne_bytes(), &flags.to_ne_bytes(), name, &[0]];
-        let _ = self.send(NOTIFY_INVAL_ENTRY, 0, &body);
+        self.send_blocking(NOTIFY_INVAL_ENTRY, &body);
     }
 }

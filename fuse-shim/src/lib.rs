@@ -9,6 +9,7 @@ mod dispatch;
 mod interrupts;
 mod kernel;
 mod mount;
+mod notices;
 mod pool;
 mod runner;
 mod spare;
@@ -20,7 +21,7 @@ pub use rustix::fs::{FileType, StatVfs};
 pub use rustix::io::Errno;
 
 pub use kernel::{BackingId, Kernel};
-pub use mount::{Connection, MountOptions, mount};
+pub use mount::{Connection, MountOptions, mount, mount_with_record_locks};
 pub use pool::Pool;
 
 /// The kernel's name for an inode. The root is 1.
@@ -150,6 +151,50 @@ pub enum Lock {
     Exclusive,
 }
 
+impl Lock {
+    /// From the `l_type` of `fcntl`.
+    pub fn from_raw(kind: i32) -> Lock {
+        match kind {
+            libc::F_RDLCK => Lock::Shared,
+            libc::F_WRLCK => Lock::Exclusive,
+            _ => Lock::None,
+        }
+    }
+
+    pub fn to_raw(self) -> i32 {
+        match self {
+            Lock::Shared => libc::F_RDLCK,
+            Lock::Exclusive => libc::F_WRLCK,
+            Lock::None => libc::F_UNLCK,
+        }
+    }
+}
+
+/// A lock on the bytes from `start` to `end`, both included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RangeLock {
+    pub lock: Lock,
+    pub start: u64,
+    pub end: u64,
+    pub pid: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LockOwner {
+    /// A `flock` lock belongs to a handle.
+    Flock(HandleId),
+    /// A record lock belongs to a process or to a handle, as the kernel numbers them.
+    Record(u64),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LockRequest {
+    pub handle: HandleId,
+    pub owner: LockOwner,
+    pub range: RangeLock,
+    pub waits: bool,
+}
+
 /// Flags, masks and modes are those of the system call of the same name.
 pub trait FileSystem: Send + Sync + 'static {
     fn lookup(&self, call: &Call, name: &Name) -> Result<Entry>;
@@ -172,9 +217,30 @@ pub trait FileSystem: Send + Sync + 'static {
     fn allocate(&self, call: &Call, handle: HandleId, offset: u64, len: u64, mode: u32) -> Result<()>;
     fn flush(&self, call: &Call, handle: HandleId) -> Result<()>;
     fn sync(&self, call: &Call, ino: Ino, handle: HandleId, data_only: bool) -> Result<()>;
-    /// Takes a `flock` lock. It gives up with `EWOULDBLOCK` after a moment, and is then called again if
-    /// the caller wants to wait.
-    fn lock(&self, call: &Call, handle: HandleId, lock: Lock) -> Result<()>;
+    /// Takes a `flock` lock, or gives up with `EWOULDBLOCK` after a moment. Only the default `set_lock` calls it.
+    fn lock(&self, _call: &Call, _handle: HandleId, _lock: Lock) -> Result<()> {
+        Err(Errno::NOLCK.into())
+    }
+    /// Takes or gives up a lock. If the caller gets a signal while it waits, so does this thread, and a system
+    /// call that waits for the lock then fails with `EINTR`.
+    fn set_lock(&self, call: &Call, request: &LockRequest) -> Result<()> {
+        match self.lock(call, request.handle, request.range.lock) {
+            Err(Error::Os(Errno::WOULDBLOCK)) if request.waits => Err(Error::WouldWait),
+            result => result,
+        }
+    }
+    /// A record lock that is in the way of the one asked for, or else `Lock::None`.
+    fn get_lock(&self, _call: &Call, _request: &LockRequest) -> Result<RangeLock> {
+        Err(Errno::NOLCK.into())
+    }
+    /// The owner is closing a descriptor, which ends its record locks on the file. It follows `flush`.
+    fn end_locks(&self, _call: &Call, _handle: HandleId, _owner: LockOwner) -> Result<()> {
+        Ok(())
+    }
+    /// Whether a handle that was just opened for reading gets `flush` and `end_locks`, at a round trip for each close.
+    fn wants_end_locks(&self, _handle: HandleId) -> bool {
+        false
+    }
     /// Closes a file or a directory. An unknown handle is no error.
     fn release(&self, call: &Call, handle: HandleId) -> Result<()>;
 
@@ -186,6 +252,11 @@ pub trait FileSystem: Send + Sync + 'static {
     fn get_xattr(&self, call: &Call, ino: Ino, name: Option<&[u8]>) -> Result<Vec<u8>>;
     /// Without a value it removes the attribute.
     fn set_xattr(&self, call: &Call, ino: Ino, name: &[u8], value: Option<&[u8]>, flags: u32) -> Result<()>;
+
+    /// An `ioctl` that brings `data` and takes nothing back.
+    fn control(&self, _call: &Call, _ino: Ino, _request: u32, _data: &[u8]) -> Result<()> {
+        Err(Errno::NOTTY.into())
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -50,13 +50,14 @@ pub(crate) fn request(config: &mut KernelConfig, features: InitFlags) -> InitFla
 }
 
 struct Handshake {
+    wanted: InitFlags,
     backing_depth: u32,
     agreed: Arc<OnceLock<InitFlags>>,
 }
 
 impl fuser::Filesystem for Handshake {
     fn init(&mut self, _: &fuser::Request, config: &mut KernelConfig) -> io::Result<()> {
-        let mut agreed = request(config, wanted_features());
+        let mut agreed = request(config, self.wanted);
         if self.backing_depth > 0 && config.set_max_stack_depth(self.backing_depth).is_ok() {
             agreed |= request(config, InitFlags::FUSE_PASSTHROUGH);
         }
@@ -72,6 +73,15 @@ impl fuser::Filesystem for Handshake {
 
 /// Mounts directly as root, and otherwise through `fusermount3`. The caller unmounts.
 pub fn mount(mountpoint: &Path, options: &MountOptions) -> io::Result<Connection> {
+    mount_with(mountpoint, options, wanted_features())
+}
+
+/// As [`mount`], but `fcntl` locks go to [`crate::FileSystem::set_lock`] too, and are not kept by the kernel.
+pub fn mount_with_record_locks(mountpoint: &Path, options: &MountOptions) -> io::Result<Connection> {
+    mount_with(mountpoint, options, wanted_features() | InitFlags::FUSE_POSIX_LOCKS)
+}
+
+fn mount_with(mountpoint: &Path, options: &MountOptions, wanted: InitFlags) -> io::Result<Connection> {
     let mut config = fuser::Config::default();
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.mount_options = vec![
@@ -84,7 +94,7 @@ pub fn mount(mountpoint: &Path, options: &MountOptions) -> io::Result<Connection
     config.mount_options.extend(options.read_only.then_some(MountOption::RO));
     config.mount_options.extend(options.kernel_checks_modes.then_some(MountOption::DefaultPermissions));
     let agreed = Arc::new(OnceLock::new());
-    let handshake = Handshake { backing_depth: options.backing_depth, agreed: agreed.clone() };
+    let handshake = Handshake { wanted, backing_depth: options.backing_depth, agreed: agreed.clone() };
     let session = fuser::Session::new(handshake, mountpoint, &config)?;
     let device = session.as_fd().try_clone_to_owned()?;
     // Dropping the session would unmount. Its own descriptor is pointed elsewhere, so that closing

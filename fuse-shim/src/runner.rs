@@ -12,7 +12,7 @@ use crate::spare::SpareThread;
 use crate::{Call, Errno, Error, FileSystem, Kernel, Pool, Result};
 
 /// One for each caller that waits for the source. Further callers queue.
-const MAX_WAITING_THREADS: usize = 1024;
+pub(crate) const MAX_WAITING_THREADS: usize = 1024;
 /// Time enough for each thread that has read a request to say which.
 const FIRST_REQUESTS_TIME: Duration = Duration::from_millis(100);
 /// Marks the id of a request that the kernel sends a second time.
@@ -34,7 +34,7 @@ macro_rules! answers {
     )*};
 }
 answers!(ReplyAttr ReplyCreate ReplyData ReplyDirectory ReplyDirectoryPlus ReplyEmpty);
-answers!(ReplyEntry ReplyIoctl ReplyOpen ReplyStatfs ReplyWrite ReplyXattr);
+answers!(ReplyEntry ReplyIoctl ReplyLock ReplyOpen ReplyStatfs ReplyWrite ReplyXattr);
 
 pub(crate) struct Runner<F> {
     fs: Arc<F>,
@@ -172,7 +172,7 @@ impl<F: FileSystem, R: Answer> Pending<F, R> {
     fn complete<T>(self, work: impl Fn(&F, &Call) -> Result<T>, send: impl FnOnce(R, &Call, T)) {
         let Pending { fs, interrupts, call, reply } = self;
         let mut result = Err(Error::WouldWait);
-        while matches!(result, Err(Error::WouldWait)) && interrupts.is_waiting(call.id) {
+        while matches!(result, Err(Error::WouldWait)) && interrupts.goes_on(call.id) {
             result = work(&fs, &call);
         }
         interrupts.end(call.id);

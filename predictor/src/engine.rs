@@ -1,7 +1,7 @@
 //! The predictor's face: the caller tells it events, and pulls the plan.
 //!
 //! Within [`crate::PLAN_INTERVAL`] of any news, and at [`Engine::next_wake`], the caller drains `next_action`,
-//! `next_task` (while it has an idle core) and `take_evictions`.
+//! `next_task` (while it has an idle core) and `take_evictions`. [`crate::Driver`] does that.
 
 use std::sync::Arc;
 
@@ -10,21 +10,28 @@ use crate::store::NOBODY;
 use crate::stream::Open;
 use crate::streams::Streams;
 use crate::tree::Tree;
+use crate::usage::{Close, Meter};
 use crate::world::World;
 use crate::{
-    Action, Answer, EpochReport, Event, FileId, Hint, Learned, Outcome, Placement, PlanReport, Served,
-    Settings, Task, Time, UserId,
+    Action, Answer, EpochReport, Event, FileId, Forecast, Hint, Learned, Outcome, Placement, PlanReport,
+    Served, Settings, Task, Time, Usage, UserId,
 };
 
 pub struct Engine {
     world: World,
     streams: Streams,
     prefetched: u64,
+    meter: Meter,
 }
 
 impl Engine {
     pub fn new(settings: Settings) -> Engine {
-        Engine { world: World::new(settings), streams: Streams::default(), prefetched: 0 }
+        Engine {
+            world: World::new(settings),
+            streams: Streams::default(),
+            prefetched: 0,
+            meter: Meter::default(),
+        }
     }
 
     /// Takes new budgets. What no longer fits appears in [`Engine::take_evictions`].
@@ -40,7 +47,7 @@ impl Engine {
 
     pub fn observe(&mut self, now: Time, event: &Event) {
         self.set_time(now);
-        let Engine { world, streams, .. } = self;
+        let Engine { world, streams, meter, .. } = self;
         world.tree.apply(event);
         match *event {
             Event::Open { file, reader, served, waited } => {
@@ -48,25 +55,31 @@ impl Engine {
                 let is_named = world.tree.parent(file).is_some();
                 let owner = if is_named { streams.open(world, reader.user, &open) } else { NOBODY };
                 world.store.opened(file, owner);
+                meter.opened(world.now, &open, world.tree.size(file), streams.cause_of(world, owner, waited));
                 if served == Served::Miss {
                     world.fetches.note_miss();
                 }
             }
-            Event::Close { file, waited, .. } => {
+            Event::Close { file, reader, waited, bytes_read } => {
                 world.store.closed(file);
                 let owner = world.store.owner(file);
                 if let Some(stream) = streams.all.iter_mut().find(|stream| stream.owner == owner) {
                     stream.close(world, file, waited);
                 }
+                let close =
+                    Close { file, thread: reader.thread, waited, size: world.tree.size(file), bytes_read };
+                meter.closed(world.now, &close, streams.cause_of(world, owner, waited));
             }
             Event::Listed { dir, reader } if world.tree.kind(dir).is_some() => {
                 world.catalog.walked.insert(dir);
-                streams.of_user(reader.user).for_each(|stream| stream.saw_listed(world, dir));
+                streams
+                    .of_user(reader.user)
+                    .for_each(|stream| stream.recogniser.dataset.saw_listed(world, dir));
             }
             Event::Manifest { file, ref content } => {
                 world.catalog.parsed(file, content);
                 if content.is_ok() {
-                    streams.all.iter_mut().for_each(|stream| stream.saw_manifest());
+                    streams.all.iter_mut().for_each(|stream| stream.recogniser.dataset.saw_manifest());
                 }
             }
             Event::Removed { id } => {
@@ -78,6 +91,13 @@ impl Engine {
         }
     }
 
+    /// Takes the next part of an order from a scout of `user`'s.
+    pub fn forecast(&mut self, now: Time, user: UserId, forecast: &Forecast) {
+        self.set_time(now);
+        self.meter.forecast(forecast);
+        self.streams.forecast(&mut self.world, user, forecast);
+    }
+
     fn hint(&mut self, user: UserId, hint: &Hint) {
         let Engine { world, streams, .. } = self;
         match hint {
@@ -86,10 +106,10 @@ impl Engine {
                     return;
                 };
                 let stream = streams.for_file(world, user, first);
-                return match hint {
-                    Hint::List(_) => stream.hint_list(world, files.clone()),
-                    _ => stream.hint_order(world, files.clone()),
-                };
+                return stream.tell(world, |known, world| match hint {
+                    Hint::List(_) => known.hint_list(world, files.clone()),
+                    _ => known.hint_order(world, files.clone()),
+                });
             }
             Hint::Seed(seed) => keep_latest(&mut world.catalog.seeds, (user, *seed)),
             Hint::Indices { len, indices } => {
@@ -98,7 +118,12 @@ impl Engine {
                 keep_latest(&mut world.catalog.indices, Arc::new(hint));
             }
         }
-        streams.of_user(user).for_each(|stream| stream.hinted(world));
+        for stream in streams.of_user(user) {
+            // A hint wakes only the streams that it may be about.
+            if stream.recogniser.hinted(world) {
+                stream.wake(world.now);
+            }
+        }
     }
 
     /// The most urgent work on the source, or `None` while the lookahead, the concurrency or the room is
@@ -119,13 +144,13 @@ impl Engine {
 
     pub fn finished(&mut self, now: Time, action: Action, outcome: Outcome) {
         self.set_time(now);
+        self.meter.finished(action, outcome);
         let Engine { world, streams, .. } = self;
         match (action, outcome) {
             (Action::Fetch { .. }, Outcome::Done { .. }) => self.prefetched += 1,
             (Action::Revalidate { file, .. }, Outcome::Done { .. }) => world.store.mark_checked(file, now),
             (Action::ReadManifest { file, user }, _) => {
                 world.catalog.finished(file, user);
-                streams.of_user(user).for_each(|stream| stream.wake_if_ready(world));
             }
             _ => {}
         }
@@ -173,7 +198,7 @@ impl Engine {
     pub fn answer(&mut self, now: Time, answer: Answer) {
         self.set_time(now);
         if let Some(stream) = self.streams.by_id(answer.stream) {
-            stream.answer(&mut self.world, answer.search, answer.result);
+            stream.recogniser.answer(&mut self.world, answer.search, answer.result);
         }
     }
 
@@ -185,8 +210,8 @@ impl Engine {
     pub fn report(&self, _now: Time) -> PlanReport {
         let world = &self.world;
         PlanReport {
-            streams: self.streams.all.iter().filter_map(|stream| stream.report(world)).collect(),
-            notes: world.catalog.notes(&world.tree),
+            streams: self.streams.all.iter().filter_map(|stream| stream.status(world).report()).collect(),
+            notes: world.catalog.notes(&world.tree, |known| self.streams.might_need(world, known)),
             disk_bytes: world.store.disk_bytes,
             memory_bytes: world.store.memory_bytes,
             pinned_bytes: world.store.pinned_bytes,
@@ -194,6 +219,20 @@ impl Engine {
             prefetched: self.prefetched,
             wasted: world.store.wasted,
         }
+    }
+
+    /// Totals since the engine began.
+    pub fn usage(&self) -> Usage {
+        let mut usage = self
+            .meter
+            .usage(self.streams.all.iter().map(|stream| stream.status(&self.world).usage()).collect());
+        usage.scout_trouble = self
+            .streams
+            .all
+            .iter()
+            .find_map(|stream| stream.recogniser.scouted.trouble)
+            .or(usage.scout_trouble);
+        usage
     }
 
     /// Epochs that ended since the last call, each with its stream's sentence.
@@ -204,7 +243,10 @@ impl Engine {
     /// What was learned since the last call. With `closing`, that includes epochs still under way.
     pub fn take_learned(&mut self, closing: bool) -> Vec<Learned> {
         if closing {
-            self.streams.all.iter().for_each(|stream| stream.record_unfinished(&mut self.world));
+            self.streams
+                .all
+                .iter_mut()
+                .for_each(|stream| stream.recogniser.record_unfinished(&mut self.world));
         }
         self.world.archive.take_unsaved()
     }

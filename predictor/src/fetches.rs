@@ -1,12 +1,14 @@
 //! The one budget of work in flight on the source.
 //!
 //! More fetches hide more latency until the link is full. Past that they only queue, and a reader's own miss
-//! queues behind them. So the limit sinks while fetches take several times what they took at best.
+//! queues behind them. So the limit sinks while fetches take several times what they took at best. It never
+//! rises past the [`Depth`] that has proved useful.
 
 use std::time::Duration;
 
 use hashbrown::HashMap;
 
+use crate::depth::Depth;
 use crate::store::MAX_WINDOW_FILE;
 use crate::{Action, FileId, Outcome, Time};
 
@@ -24,6 +26,7 @@ pub struct Fetches {
     /// With the id of the stream that asked, if one did.
     in_flight: HashMap<(FileId, bool), Option<u64>>,
     max: u32,
+    depth: Depth,
     limit: f64,
     /// In seconds: a moving average, and its lowest value.
     latency: Option<f64>,
@@ -43,10 +46,12 @@ fn key(action: Action) -> (FileId, bool) {
 
 impl Fetches {
     pub fn new(max: u32) -> Fetches {
+        let depth = Depth::new(max);
         Fetches {
             in_flight: HashMap::new(),
             max,
-            limit: max.into(),
+            limit: depth.get().into(),
+            depth,
             latency: None,
             best_latency: f64::INFINITY,
             beside_miss: 0,
@@ -57,7 +62,8 @@ impl Fetches {
 
     pub fn set_max(&mut self, max: u32) {
         if max != self.max {
-            (self.max, self.limit) = (max, max.into());
+            (self.max, self.depth) = (max, Depth::new(max));
+            self.limit = self.depth.get().into();
         }
     }
 
@@ -89,6 +95,7 @@ impl Fetches {
 
     pub fn start(&mut self, action: Action, stream: Option<u64>) {
         self.in_flight.insert(key(action), stream);
+        self.depth.started(self.count());
     }
 
     /// Returns the stream that asked for the action.
@@ -100,7 +107,9 @@ impl Fetches {
             }
             Outcome::Done { bytes, took } => {
                 self.backoff = Duration::ZERO;
+                // The time of a listing or of a large file says more of its size than of the source.
                 if matches!(action, Action::Fetch { .. }) && bytes <= MAX_WINDOW_FILE {
+                    self.depth.finished(now, took);
                     self.adapt(took.as_secs_f64());
                 }
             }
@@ -127,6 +136,6 @@ impl Fetches {
             // Not our queue: the source, or the size of the files, has changed.
             self.best_latency *= 1.02;
         }
-        self.limit = self.limit.min(self.max.into());
+        self.limit = self.limit.min(self.depth.get().into());
     }
 }

@@ -4,15 +4,20 @@
 //! very same code. A prediction can only cost time: it never decides which bytes a read returns.
 
 mod archive;
+pub mod budget;
 mod catalog;
+mod depth;
+mod driver;
 mod engine;
 mod event;
 mod fetches;
+mod forecast;
 pub mod index;
 pub mod order;
 mod plan;
 mod preload;
 mod report;
+mod scouts;
 mod settings;
 mod store;
 mod stream;
@@ -20,12 +25,17 @@ mod streams;
 mod task;
 mod track;
 pub mod tree;
+mod usage;
+mod words;
 mod world;
 
+pub use driver::{Driver, Step};
 pub use engine::Engine;
 pub use event::{Event, FileId, Hint, Kind, ListedEntry, Reader, Served, Time, UserId};
+pub use forecast::{Ending, Forecast};
 pub use plan::{Action, Outcome, PLAN_INTERVAL, Placement, Tier, Victims, disk_cost};
 pub use preload::preload;
 pub use report::{Bottleneck, EpochReport, Learned, PlanReport, StreamReport};
 pub use settings::{Settings, Tuning};
 pub use task::{Answer, Task};
+pub use usage::{StreamUsage, Usage};

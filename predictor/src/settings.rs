@@ -19,7 +19,7 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Tuning {
-    /// The most prefetches in flight, over all streams.
+    /// The most prefetches in flight, over all streams. Below it, their number follows what the jobs need.
     pub max_fetches: u32,
     /// The lookahead, as a multiple of what a stream reads during one fetch.
     pub lookahead_factor: f64,
@@ -27,6 +27,6 @@ pub struct Tuning {
 
 impl Default for Tuning {
     fn default() -> Self {
-        Tuning { max_fetches: 128, lookahead_factor: 8.0 }
+        Tuning { max_fetches: 1024, lookahead_factor: 8.0 }
     }
 }

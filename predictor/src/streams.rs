@@ -3,13 +3,15 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use crate::index::Manifest;
+use crate::catalog::ManifestFile;
 use crate::store::{NOBODY, Owner};
 use crate::stream::{Affinity, Open, Stream};
 use crate::world::World;
-use crate::{Action, FileId, Task, Time, UserId};
+use crate::{Action, Bottleneck, FileId, Forecast, Task, Time, UserId};
 
 const MAX_STREAMS: usize = 64;
+/// A training and a validation loader on each rank of a large node, with room for those that have ended.
+const MAX_FEEDS_OF_A_USER: usize = 64;
 /// A stream is busy for this long after an open, and then has this many times an idle one's share of RAM.
 const BUSY_FOR: Duration = Duration::from_secs(2);
 const BUSY_WEIGHT: u64 = 4;
@@ -38,10 +40,29 @@ impl Streams {
         self.all.iter_mut().filter(move |stream| stream.user == user)
     }
 
+    /// Why a reader of the stream with this account has just waited, if it has.
+    pub fn cause_of(&self, world: &World, owner: Owner, waited: Duration) -> Option<Bottleneck> {
+        if waited.is_zero() {
+            return None;
+        }
+        self.all.iter().find(|stream| stream.owner == owner)?.status(world).bottleneck()
+    }
+
+    /// Whether a job could have gained from this file as its manifest. One caption among many is none.
+    pub fn might_need(&self, world: &World, known: &ManifestFile) -> bool {
+        let jobs = || {
+            self.all.iter().filter(|stream| stream.user == known.user && stream.samples() > MANIFEST_OPENS)
+        };
+        let is_sample = |stream: &Stream| {
+            stream.is_alike(world, known.file) && world.is_within(known.file, stream.root())
+        };
+        jobs().any(|stream| stream.status(world).needs_an_order()) && !jobs().any(is_sample)
+    }
+
     /// Where the lists of two streams hold the file, a thread stays with the stream that it has been reading.
     fn surest(&self, world: &World, user: UserId, file: FileId, thread: u32) -> Option<(Affinity, usize)> {
         let own = self.all.iter().enumerate().filter(|(_, stream)| stream.user == user);
-        let claims = own.filter_map(|(i, stream)| Some((stream.affinity(world, file)?, i)));
+        let claims = own.filter_map(|(i, stream)| Some((stream.recogniser.affinity(world, file)?, i)));
         claims.max_by_key(|&(affinity, i)| {
             (
                 self.all.len() > 1 && affinity > Affinity::Nearby && self.all[i].knows(thread),
@@ -55,6 +76,38 @@ impl Streams {
     pub fn for_file(&mut self, world: &mut World, user: UserId, file: FileId) -> &mut Stream {
         let i = self.surest(world, user, file, 0).map_or_else(|| self.start(world, user, file), |(_, i)| i);
         &mut self.all[i]
+    }
+
+    /// An order stays with the stream of its first file.
+    pub fn forecast(&mut self, world: &mut World, user: UserId, forecast: &Forecast) {
+        let (id, now) = (forecast.id, world.now);
+        if let Some(stream) = self.of_user(user).find(|stream| stream.recogniser.scouted.has(id)) {
+            return stream.tell(world, |known, world| known.forecast(world, forecast, now));
+        }
+        let since = world.scouts.remove(user, id).unwrap_or(now);
+        let Some(&first) = forecast.files.iter().find(|&&file| world.tree.parent(file).is_some()) else {
+            let trouble = forecast.end.and_then(|end| end.trouble());
+            if forecast.end.is_none() || trouble.is_some() {
+                world.scouts.add(user, id, if trouble.is_some() { now } else { since }, trouble);
+            }
+            return;
+        };
+        let feeds: Vec<_> =
+            self.of_user(user).flat_map(|stream| stream.recogniser.scouted.activity()).collect();
+        if let Some(&(idlest, _)) = feeds.iter().min_by_key(|(_, last_active)| last_active)
+            && feeds.len() >= MAX_FEEDS_OF_A_USER
+        {
+            self.of_user(user).for_each(|stream| stream.recogniser.scouted.remove(idlest, &mut world.store));
+        }
+        let keeper = self.for_file(world, user, first);
+        keeper.recogniser.widen(world, &forecast.files);
+        let keeper = keeper.id;
+        if let Some(i) = self.all.iter().position(|stream| stream.id == keeper) {
+            self.merge_into(world, i, first);
+        }
+        if let Some(stream) = self.by_id(keeper) {
+            stream.tell(world, |known, world| known.forecast(world, forecast, since));
+        }
     }
 
     /// Gives the open to its stream, and returns that stream's account.
@@ -73,8 +126,15 @@ impl Streams {
         let stream = &mut self.all[i];
         let (owner, root) = (stream.owner, stream.root());
         stream.open(world, open);
-        if stream.samples() <= MANIFEST_OPENS && Manifest::is_likely_name(world.tree.name(open.file)) {
-            world.catalog.saw_manifest(world.now, open.file, user);
+        if stream.samples() <= MANIFEST_OPENS {
+            world.catalog.saw_rare_file(world.now, &world.tree, open.file, user);
+        } else {
+            // The job's samples are of this stream's type, so a file of another type may list them.
+            for file in world.catalog.take_undecided(user) {
+                if !stream.is_alike(world, file) {
+                    world.catalog.saw_manifest(world.now, file, user);
+                }
+            }
         }
         if stream.root() != root {
             self.merge_into(world, i, open.file);
@@ -94,7 +154,7 @@ impl Streams {
             let part = self.remove(world, i);
             keeper -= usize::from(i < keeper);
             if self.all[keeper].is_young() {
-                self.all[keeper].absorb(&part);
+                self.all[keeper].recogniser.absorb(&part.recogniser);
             }
         }
     }
@@ -113,7 +173,7 @@ impl Streams {
 
     fn remove(&mut self, world: &mut World, i: usize) -> Stream {
         let mut stream = self.all.remove(i);
-        stream.release_claims(&mut world.store);
+        stream.park(&mut world.store);
         world.store.disown(stream.owner);
         stream
     }
@@ -122,7 +182,7 @@ impl Streams {
     pub fn review(&mut self, world: &mut World) {
         let now = world.now;
         let is_due = |stream: &Stream| !stream.parked && now >= stream.last_active + PARK_AFTER;
-        if !self.all.iter().any(|stream| stream.needs_review(now) || is_due(stream)) {
+        if !self.all.iter().any(|stream| stream.needs_review(world) || is_due(stream)) {
             return;
         }
         let idle = |stream: &Stream| now.saturating_sub(stream.last_active);
@@ -132,7 +192,7 @@ impl Streams {
         self.all
             .iter_mut()
             .filter(|s| !s.parked && idle(s) >= PARK_AFTER)
-            .for_each(|stream| stream.park(world));
+            .for_each(|stream| stream.park(&mut world.store));
         let would_fit = |stream: &Stream| {
             let room = world.store.disk_share(stream.owner)..=world.settings.disk_bytes;
             !stream.parked && stream.dataset_cost(world).is_some_and(|cost| room.contains(&cost))
@@ -145,10 +205,13 @@ impl Streams {
         }
         // Training and validation take turns, and the one that waits needs only its first few files.
         let weight = |stream: &Stream| if idle(stream) < BUSY_FOR { BUSY_WEIGHT } else { 1 };
-        let planning = self.all.iter().filter(|stream| stream.follows_order() && !stream.parked);
+        let planning = self.all.iter().filter(|stream| stream.recogniser.follows_order() && !stream.parked);
         let total: u64 = planning.map(weight).sum();
-        for stream in self.all.iter_mut().filter(|stream| stream.needs_review(now)) {
-            let total = total + if stream.follows_order() { 0 } else { weight(stream) };
+        for stream in &mut self.all {
+            if !stream.needs_review(world) {
+                continue;
+            }
+            let total = total + if stream.recogniser.follows_order() { 0 } else { weight(stream) };
             stream.review(world, world.settings.memory_bytes / total * weight(stream));
         }
     }
@@ -158,10 +221,9 @@ impl Streams {
         let mut asked = 0u64;
         loop {
             let waiting = self.all.iter_mut().enumerate().filter(|(i, s)| asked & 1 << i == 0 && !s.parked);
-            let (i, stream) = waiting.min_by_key(|(_, stream)| stream.in_flight)?;
+            let (i, stream) = waiting.min_by_key(|(_, stream)| stream.in_flight())?;
             asked |= 1 << i;
             if let Some(action) = stream.next_action(world) {
-                stream.in_flight += 1;
                 return Some((action, stream.id));
             }
         }

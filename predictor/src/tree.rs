@@ -90,9 +90,15 @@ impl Names {
 
     /// The path below the root, with no leading slash. `None` if `id` or a directory above it is gone.
     pub fn path(&self, id: FileId) -> Option<Vec<u8>> {
-        let mut chain: Vec<FileId> = self.ancestry(id).collect();
-        chain.pop().filter(|&top| top == FileId::ROOT)?;
-        Some(chain.iter().rev().map(|&id| self.name(id)).collect::<Vec<_>>().join(&b'/'))
+        self.ancestry(id).last().filter(|&top| top == FileId::ROOT)?;
+        let names = || self.ancestry(id).take_while(|&id| id != FileId::ROOT).map(|id| self.name(id));
+        let mut path = vec![b'/'; names().map(|name| name.len() + 1).sum::<usize>().saturating_sub(1)];
+        let mut end = path.len();
+        for name in names() {
+            path[end - name.len()..end].copy_from_slice(name);
+            end = end.saturating_sub(name.len() + 1);
+        }
+        Some(path)
     }
 
     /// Gives `id` this name, in place of its old one and of any other id that had the name.

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use crate::archive::Archive;
 use crate::catalog::Catalog;
 use crate::fetches::Fetches;
+use crate::scouts::Scouts;
 use crate::store::Store;
 use crate::tree::Tree;
 use crate::{EpochReport, FileId, Kind, Settings, Time};
@@ -17,6 +18,7 @@ pub struct World {
     pub catalog: Catalog,
     pub archive: Archive,
     pub fetches: Fetches,
+    pub scouts: Scouts,
     /// The latest first, each with its stream's sentence.
     pub finished_epochs: VecDeque<(String, EpochReport)>,
 }
@@ -30,6 +32,7 @@ impl World {
             catalog: Catalog::default(),
             archive: Archive::default(),
             fetches: Fetches::new(settings.tuning.max_fetches),
+            scouts: Scouts::default(),
             finished_epochs: VecDeque::new(),
             settings,
         }

@@ -12,11 +12,13 @@ import itertools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, SupportsIndex, TypeVar, cast
 
 from ._checkpoint import Checkpoint
 from ._dataset import Path, files_of
+from ._scout.channel import Ending
 from ._sidecar import Sidecar
+from ._stream import Stream
 
 T = TypeVar("T")
 
@@ -55,9 +57,19 @@ class Hinted(Generic[T]):
 
     _wrapped: Iterable[T]
     _sidecar: Sidecar
+    # The scout leaves such a sampler's loader alone.
+    _gives_foreread_hints = True
 
     def __init__(self, sampler: Iterable[T], sidecar: Sidecar) -> None:
         vars(self).update(_wrapped=sampler, _sidecar=sidecar)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` sees the sampler's class too: Lightning shards all but a `DistributedSampler`."""
+        return type(self._wrapped) if hasattr(self._wrapped, "__dict__") else type(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return type(self), (self._wrapped, self._sidecar)
 
     def __getattr__(self, name: str) -> Any:
         # Copying and unpickling ask for these before the instance has its attributes.
@@ -78,8 +90,22 @@ class Hinted(Generic[T]):
         return self._epoch(iter(self._wrapped), before_iter)
 
     def _epoch(self, items: Iterator[T], before_iter: Checkpoint) -> Iterator[T]:
+        stream, ending = self._sidecar.open_stream(), Ending.ABANDONED
+        items = self._announced(items, before_iter, stream)
+        del before_iter
+        try:
+            for item in items:
+                if stream:
+                    stream.drew(len(_indices([item]) or ()))
+                yield item
+            ending = Ending.COMPLETE
+        finally:
+            if stream:
+                stream.close(ending)
+
+    def _announced(self, items: Iterator[T], before_iter: Checkpoint, stream: Stream | None) -> Iterator[T]:
         before_next = Checkpoint(self._wrapped)
-        order = self._announce(items, min(operator.length_hint(self._wrapped), MAX_ITEMS))
+        order = self._announce(items, min(operator.length_hint(self._wrapped), MAX_ITEMS), stream)
         if order and before_iter.is_whole and before_next.is_whole:
             after = Checkpoint(self._wrapped)
             before_iter.restore()
@@ -96,10 +122,10 @@ class Hinted(Generic[T]):
                 yield from order
         else:
             yield from order
-        while order := self._announce(items, 0):
+        while order := self._announce(items, 0, stream):
             yield from order
 
-    def _announce(self, items: Iterator[T], count: int) -> list[T]:
+    def _announce(self, items: Iterator[T], count: int, stream: Stream | None) -> list[T]:
         """Takes `count` items, or a window of them for 0, and tells the sidecar."""
         order: list[T] = []
         indices: list[int] = []
@@ -115,7 +141,7 @@ class Hinted(Generic[T]):
         if not usable:
             self._sidecar.warn("the sampler yields keys that are not indices")
         elif indices:
-            self._sidecar.send(indices)
+            self._sidecar.send(indices, stream)
         return order
 
 

@@ -1,4 +1,4 @@
-"""Sends hints by running `foreread hint`.
+"""Sends hints: through the mount where each index's file is known, and otherwise by running `foreread hint`.
 
 No socket or pipe is kept open, so a forked worker inherits nothing that it could hold up or corrupt.
 """
@@ -13,6 +13,8 @@ import tempfile
 import threading
 import warnings
 from typing import Any
+
+from ._stream import Stream
 
 # An epoch waits this long for its hint, so that its first files are fetched in time. A hint that takes
 # longer goes on in the background.
@@ -30,9 +32,7 @@ class Sidecar:
         here = os.getcwdb()
         self._path = os.path.join(here, path)
         self._length = length
-        # A line cannot hold a name with a line break. The opens may still identify the list.
-        is_listable = files and not any(b"\n" in file for file in files)
-        self._list = b"".join(os.path.join(here, f) + b"\n" for f in files or []) if is_listable else b""
+        self._files = [os.path.join(here, file) for file in files or []]
         self._has_list = False
         self._warned = False
         self._failure: str | None = None
@@ -48,8 +48,16 @@ class Sidecar:
                 f"foreread gets no hints, so reads may be slower: {reason}", HintWarning, stacklevel=2
             )
 
-    def send(self, indices: list[int]) -> None:
+    def open_stream(self) -> Stream | None:
+        return Stream.open(self._files) if self._files else None
+
+    def send(self, indices: list[int], stream: Stream | None) -> None:
         """Tries again at each epoch, since a sidecar may start late or restart."""
+        if stream:
+            stream.extend(indices, PATIENCE_SECONDS)
+            # An older foreread takes hints only from the command.
+            if not stream.has_failed:
+                return
         if self._sender is None or not self._sender.is_alive():
             self._sender = threading.Thread(target=self._deliver, args=(indices,), daemon=True)
             self._sender.start()
@@ -59,8 +67,9 @@ class Sidecar:
 
     def _deliver(self, indices: list[int]) -> None:
         try:
-            if self._list and not self._has_list:
-                self._run(["--list", "-"], self._list)
+            # A line cannot hold a name with a line break. The opens may still identify the list.
+            if self._files and not self._has_list and not any(b"\n" in file for file in self._files):
+                self._run(["--list", "-"], b"".join(file + b"\n" for file in self._files))
                 self._has_list = True
             length = ["--len", str(self._length)] if self._length else []
             self._run(["--indices", "-", *length], "\n".join([*map(str, indices), ""]).encode())

@@ -171,6 +171,8 @@ def test_it_stands_in_for_the_sampler(told):
     sampler = foreread.hinted(inner, "/data")
     sampler.set_epoch(3)
     sampler.seed = 7
+    # Lightning shards again any sampler that fails this.
+    assert isinstance(sampler, data.DistributedSampler) and isinstance(sampler, foreread.Hinted)
     assert (inner.epoch, inner.seed, len(sampler)) == (3, 7, N // 2)
     assert (
         list(sampler)

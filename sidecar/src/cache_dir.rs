@@ -20,6 +20,7 @@ use crate::paths::{nearest_existing, resolve, shown};
 
 pub const SOCKET_NAME: &str = "control.sock";
 pub const LOG_NAME: &str = "foreread.log";
+pub const STAGING_NAME: &str = "mountpoint";
 const TAG_NAME: &str = "CACHEDIR.TAG";
 
 /// The first line tells backup tools to skip the directory. The second tells it from other programs' caches.
@@ -154,10 +155,10 @@ fn unusable(dir: &Path, error: io::Error) -> anyhow::Error {
 }
 
 fn in_use(dir: &Path) -> anyhow::Error {
-    let holder = MountTable::read().ok().and_then(|mounts| {
-        let entry = mounts.foreread_mounts().find(|entry| entry.cache_dir() == dir)?;
-        Some(format!("the mount at {}", shown(&entry.point)))
-    });
+    let mut tables =
+        MountTable::read().into_iter().chain(MountTable::of_other_namespaces().map(|(_, table)| table));
+    let holder =
+        tables.find_map(|mounts| Some(format!("the mount at {}", shown(&mounts.with_cache(dir)?.point))));
     anyhow::anyhow!(
         "the cache directory {} is in use by {}; unmount that, or name another with --cache-dir",
         shown(dir),

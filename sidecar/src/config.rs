@@ -30,8 +30,19 @@ pub struct Config {
     pub min_free: u64,
     /// Past this many known names, idle directories are dropped.
     pub max_files: u32,
+    pub search_cores: Option<u32>,
     pub limits: Limits,
     pub tuning: Tuning,
+}
+
+impl Config {
+    /// How many seed searches may run at once. Idle priority does not shield a job in another cgroup, so by
+    /// default half of the cores are left alone.
+    pub fn searchers(&self) -> usize {
+        // This count keeps to the cgroup's CPU quota and its cpuset.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        self.search_cores.map_or((cores / 2).max(2), |count| count as usize).min(cores)
+    }
 }
 
 /// Rates are for each second.

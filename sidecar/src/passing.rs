@@ -14,7 +14,7 @@ use rustix::net::{
 const MAX_DESCRIPTORS: usize = 8;
 
 /// It never waits for room.
-pub fn send(socket: impl AsFd, words: [u64; 2], descriptors: &[BorrowedFd]) -> Result<()> {
+pub fn send<const N: usize>(socket: impl AsFd, words: [u64; N], descriptors: &[BorrowedFd]) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     if !ancillary.push(SendAncillaryMessage::ScmRights(descriptors)) {
@@ -25,9 +25,9 @@ pub fn send(socket: impl AsFd, words: [u64; 2], descriptors: &[BorrowedFd]) -> R
 }
 
 /// Gives fewer descriptors than were sent if the process has no room for them.
-pub fn receive(socket: impl AsFd, flags: RecvFlags) -> Result<([u64; 2], Vec<OwnedFd>)> {
+pub fn receive<const N: usize>(socket: impl AsFd, flags: RecvFlags) -> Result<([u64; N], Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-    let (mut ancillary, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [[0; 8]; 2]);
+    let (mut ancillary, mut bytes) = (RecvAncillaryBuffer::new(&mut space), [[0; 8]; N]);
     let flags = flags | RecvFlags::CMSG_CLOEXEC;
     recvmsg(socket, &mut [IoSliceMut::new(bytes.as_flattened_mut())], &mut ancillary, flags)?;
     let rights = |message| if let RecvAncillaryMessage::ScmRights(fds) = message { Some(fds) } else { None };

@@ -11,14 +11,22 @@ pub fn shown(path: &Path) -> String {
     printable(path.as_os_str().as_bytes())
 }
 
-/// Makes `path` absolute, and resolves links in as much of it as can be reached. The rest need not exist,
+/// Makes a typed `path` absolute, and resolves links in as much of it as can be reached. The rest need not exist,
 /// and may lie in a dead mount.
 pub fn resolve(path: &Path) -> io::Result<PathBuf> {
-    let path: PathBuf = std::path::absolute(path)?.components().collect();
+    let path: PathBuf = std::path::absolute(expand_home(path))?.components().collect();
     let resolved = path
         .ancestors()
         .find_map(|head| Some(fs::canonicalize(head).ok()?.join(path.strip_prefix(head).ok()?)));
     Ok(normalize(&resolved.unwrap_or(path)))
+}
+
+/// A shell leaves the `~` in `--cache-dir=~/x` as it is, and nothing expands one in a file.
+pub fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.to_owned(),
+    }
 }
 
 /// Removes `.` and `..` from an absolute path, without asking the file system.
@@ -47,6 +55,11 @@ pub fn exists(path: &Path) -> bool {
 /// The directory that holds `path`, or would: its nearest ancestor that exists.
 pub fn nearest_existing(path: &Path) -> &Path {
     path.ancestors().find(|ancestor| exists(ancestor)).unwrap_or(path)
+}
+
+/// The size of the file system that holds `path`, or would.
+pub fn disk_size(path: &Path) -> Option<u64> {
+    rustix::fs::statvfs(nearest_existing(path)).ok().map(|disk| disk.f_blocks.saturating_mul(disk.f_frsize))
 }
 
 /// For `#[serde(with)]`: serde's own form for paths refuses those that are not UTF-8.

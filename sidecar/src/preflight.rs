@@ -10,21 +10,26 @@ use anyhow::{anyhow, bail, ensure};
 use foreread_proto::trace;
 use rustix::fs::{Access, FileType};
 use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::config::Config;
 use crate::mount_table::MountTable;
 use crate::paths::{nearest_existing, shown};
-use crate::settings::Launch;
+use crate::settings::{Launch, Scope, sizes};
 use crate::{cache_dir, mount};
 
 /// Makes the directories ready for a mount, and returns the lock on the cache directory.
 pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
     let config = &launch.config;
+    if launch.in_place == Some(Scope::Machine) {
+        check_machine_wide(&config.source)?;
+    }
     check_source(&config.source)?;
-    check_nesting(config)?;
+    check_nesting(launch)?;
     check_fuse()?;
-    clear_dead_mounts(&config.mountpoint)?;
-    check_mountpoint(&config.mountpoint)?;
+    if launch.in_place.is_none() {
+        clear_dead_mounts(&config.mountpoint)?;
+        check_mountpoint(&config.mountpoint)?;
+    }
     cache_dir::inspect(&config.cache_dir)?;
     if let Some(trace) = &config.trace {
         check_trace(trace)?;
@@ -35,8 +40,31 @@ pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
         })?;
     }
     let lock = cache_dir::claim(&config.cache_dir)?;
-    fs::create_dir_all(&config.mountpoint).map_err(|error| unusable_point(&config.mountpoint, error))?;
+    let point = launch.first_mountpoint();
+    if launch.in_place == Some(Scope::Job) {
+        clear_dead_mounts(&point)?;
+    }
+    fs::create_dir_all(&point).map_err(|error| unusable_point(&point, error))?;
+    sizes::warn_of_unlikely(config);
     Ok(lock)
+}
+
+fn check_machine_wide(source: &Path) -> anyhow::Result<()> {
+    let name = shown(source);
+    ensure!(
+        capabilities(None).is_ok_and(|held| held.effective.contains(CapabilitySet::SYS_ADMIN)),
+        "only root, with CAP_SYS_ADMIN, can mount over {name} for the whole machine; \
+         use `foreread run SOURCE -- COMMAND` for one job, or give a mount point"
+    );
+    while let Some(entry) = MountTable::read()?.holding(source).filter(|entry| entry.is_foreread()) {
+        ensure!(
+            is_dead(&entry.point),
+            "{name} is in the foreread mount at {} already; use that, or run `foreread unmount` on it",
+            shown(&entry.point)
+        );
+        mount::detach(&entry.point, true)?;
+    }
+    Ok(())
 }
 
 pub fn check_source(source: &Path) -> anyhow::Result<()> {
@@ -52,6 +80,17 @@ pub fn check_source(source: &Path) -> anyhow::Result<()> {
     }
 }
 
+/// A warning with its remedy, if the source is mounted in a way that defeats prefetching.
+pub fn serial_opens(source: &Path) -> Option<String> {
+    let mounts = MountTable::read().ok()?;
+    let mount = mounts.holding(source).filter(|mount| mount.is_nfs_4_0())?;
+    Some(format!(
+        "{} is mounted with NFS v4.0, whose client sends a user's opens and closes one at a time, so small \
+         files cannot be prefetched in parallel; mount it with vers=4.1 or vers=3",
+        shown(&mount.point)
+    ))
+}
+
 pub fn check_fuse() -> anyhow::Result<()> {
     let Err(error) = File::options().read(true).write(true).open("/dev/fuse") else { return Ok(()) };
     let remedy = match error.kind() {
@@ -61,14 +100,18 @@ pub fn check_fuse() -> anyhow::Result<()> {
     bail!("cannot open /dev/fuse: {error}; {remedy}, or give the container `--device /dev/fuse`")
 }
 
-fn check_nesting(config: &Config) -> anyhow::Result<()> {
-    let places = [
-        ("mount point", &config.mountpoint),
-        ("cache directory", &config.cache_dir),
-        ("source", &config.source),
-    ];
-    for (inner_role, inner) in places {
-        for (outer_role, outer) in places {
+fn check_nesting(launch: &Launch) -> anyhow::Result<()> {
+    let config = &launch.config;
+    let own_point = launch.in_place.is_none().then_some(&config.mountpoint);
+    ensure!(
+        own_point != Some(&config.source),
+        "the mount point {} is also the source; to mount in place, leave the mount point out",
+        shown(&config.source)
+    );
+    let mut places = Vec::from_iter(own_point.map(|point| ("mount point", point)));
+    places.extend([("cache directory", &config.cache_dir), ("source", &config.source)]);
+    for &(inner_role, inner) in &places {
+        for &(outer_role, outer) in &places {
             ensure!(
                 inner_role == outer_role || !inner.starts_with(outer),
                 "the {inner_role} {} is {} the {outer_role} {}; choose directories that lie apart",
@@ -78,13 +121,20 @@ fn check_nesting(config: &Config) -> anyhow::Result<()> {
             );
         }
     }
-    if let Some(trace) = config.trace.as_ref().filter(|trace| trace.starts_with(&config.mountpoint)) {
+    if let Some(trace) =
+        config.trace.as_ref().filter(|trace| own_point.is_some_and(|point| trace.starts_with(point)))
+    {
         bail!("the trace {} is inside the mount point; give --trace a path outside it", shown(trace));
     }
     Ok(())
 }
 
 /// A foreread mount whose supervisor was killed stays in place, and answers every request with ENOTCONN.
+pub fn is_dead(point: &Path) -> bool {
+    // The kernel never answers statfs from its cache, as it may stat.
+    matches!(rustix::fs::statfs(point), Err(Errno::NOTCONN | Errno::CONNABORTED))
+}
+
 fn clear_dead_mounts(point: &Path) -> anyhow::Result<()> {
     let name = shown(point);
     while let Some(entry) = MountTable::read()?.at(point) {
@@ -94,10 +144,8 @@ fn clear_dead_mounts(point: &Path) -> anyhow::Result<()> {
              unmount it, or use a directory inside it",
             shown(entry.fs_type.as_ref())
         );
-        // The kernel never answers statfs from its cache, as it may stat.
-        let dead = matches!(rustix::fs::statfs(point), Err(Errno::NOTCONN | Errno::CONNABORTED));
         ensure!(
-            dead,
+            is_dead(point),
             "the mount point {name} is busy: foreread is mounted there; run `foreread unmount` on it"
         );
         mount::detach(point, true)?;

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use foreread_predictor::PlanReport;
+use foreread_predictor::{PlanReport, Usage};
 
 use crate::config::Config;
 
@@ -18,6 +18,10 @@ pub struct Totals {
     pub passthrough_opens: u64,
     /// Time that readers waited for the source, summed over readers.
     pub stalled: Duration,
+    /// Time that callers waited for the source in writes, creates, fsyncs, closes and other changes.
+    pub write_wait: Duration,
+    /// The same in lookups, stats and listings. A lookup that led to an open counts in `stalled` instead.
+    pub metadata_wait: Duration,
     /// Time that traffic waited for a limit, summed over fetches.
     pub throttled: Duration,
     pub source_operations: u64,
@@ -52,6 +56,7 @@ pub struct Snapshot {
     pub problems: Vec<String>,
     pub totals: Totals,
     pub plan: PlanReport,
+    pub usage: Usage,
     /// The directory of each of `plan.streams`, relative to the mount point.
     pub stream_roots: Vec<PathBuf>,
     /// The most opened files, with their counts.

@@ -10,7 +10,7 @@ use crate::{Nas, Policy, Run, Scenario, Setup, replay};
 /// Shares of the largest dataset. The last leaves room for the files that are read beside it.
 const LADDER: [f64; 18] =
     [0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.05];
-const MAX_FETCHES: [u32; 3] = [32, 256, 512];
+const MAX_FETCHES: [u32; 3] = [32, 128, 256];
 const LOOKAHEAD_FACTORS: [f64; 3] = [4.0, 16.0, 32.0];
 /// A setting leaves its default only for this much more speed, and a cache grows only for this much.
 const WORTHWHILE: f64 = 1.01;

@@ -14,6 +14,7 @@ mod server;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -69,6 +70,7 @@ pub struct Counters {
 pub struct Nas {
     mountpoint: PathBuf,
     link: Arc<Link>,
+    silly_renames: Arc<AtomicBool>,
 }
 
 impl Nas {
@@ -76,7 +78,8 @@ impl Nas {
     pub fn mount(backing: &Path, mountpoint: &Path, behaviour: Behaviour) -> io::Result<Nas> {
         let mountpoint = mountpoint.canonicalize()?;
         let link = Arc::new(Link::new(behaviour));
-        let file_system = requests::SlowFs::new(backing.canonicalize()?, link.clone());
+        let silly_renames = Arc::new(AtomicBool::new(false));
+        let file_system = requests::SlowFs::new(backing.canonicalize()?, link.clone(), silly_renames.clone());
         let mut config = Config::default();
         config.mount_options = vec![MountOption::FSName("slowfs".into())];
         config.acl = if rustix::process::geteuid().is_root() { SessionACL::All } else { SessionACL::Owner };
@@ -96,7 +99,7 @@ impl Nas {
             }
         })?;
         mounted.recv().map_err(io::Error::other)??;
-        Ok(Nas { mountpoint, link })
+        Ok(Nas { mountpoint, link, silly_renames })
     }
 
     /// Changes the behaviour. Held requests go on if it now lets them.
@@ -104,8 +107,19 @@ impl Nas {
         self.link.set(change);
     }
 
+    /// From now on, an open file that is unlinked or replaced keeps a `.nfs` name until its close, as on NFS.
+    pub fn use_silly_renames(&self) {
+        self.silly_renames.store(true, Relaxed);
+    }
+
+    /// Listings wait after their first 200 entries, until [`Nas::heal`].
+    pub fn pause_listings(&self) {
+        self.link.pause_listings(true);
+    }
+
     /// Clears every hang, pause and failure.
     pub fn heal(&self) {
+        self.link.pause_listings(false);
         self.set(|nas| {
             (nas.hang, nas.pause_reads_at) = (false, None);
             (nas.fail_all, nas.fail_reads, nas.fail_writes, nas.fail_syncs) = (None, None, None, None);
@@ -134,7 +148,9 @@ impl Drop for Nas {
 /// Lazily unmounts whatever FUSE file system is at `mountpoint`, if there is one.
 pub fn detach(mountpoint: &Path) {
     if rustix::mount::unmount(mountpoint, UnmountFlags::DETACH) == Err(rustix::io::Errno::PERM) {
-        let _ = Command::new("fusermount3").arg("-uz").arg(mountpoint).stderr(Stdio::null()).status();
+        let run = |helper| Command::new(helper).arg("-uz").arg(mountpoint).stderr(Stdio::null()).status();
+        // FUSE 2 has only the second.
+        let _ = run("fusermount3").or_else(|_| run("fusermount"));
     }
 }
 

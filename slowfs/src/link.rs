@@ -14,10 +14,17 @@ use crate::{Behaviour, Counters};
 #[derive(Clone, Copy)]
 pub enum Trip {
     Metadata,
+    /// A directory's entries after the first batch.
+    Listing,
     Open,
     Create,
-    Read { offset: u64, bytes: u64 },
-    Write { bytes: u64 },
+    Read {
+        offset: u64,
+        bytes: u64,
+    },
+    Write {
+        bytes: u64,
+    },
     Sync,
 }
 
@@ -35,6 +42,7 @@ struct State {
     /// By arrival time, then by the number of the request.
     travelling: BTreeMap<(Instant, u64), (Trip, Work)>,
     held: Vec<(Trip, Work)>,
+    listings_paused: bool,
     free_at: Instant,
     closed: bool,
 }
@@ -46,6 +54,7 @@ impl Link {
             counters: Counters::default(),
             travelling: BTreeMap::new(),
             held: Vec::new(),
+            listings_paused: false,
             free_at: Instant::now(),
             closed: false,
         };
@@ -58,6 +67,11 @@ impl Link {
 
     pub fn set(&self, change: impl FnOnce(&mut Behaviour)) {
         change(&mut self.state.lock().behaviour);
+        self.changed.notify_one();
+    }
+
+    pub fn pause_listings(&self, paused: bool) {
+        self.state.lock().listings_paused = paused;
         self.changed.notify_one();
     }
 
@@ -128,7 +142,9 @@ impl Link {
 impl State {
     fn holds(&self, trip: Trip) -> bool {
         let paused = |end| self.behaviour.pause_reads_at.is_some_and(|at| end > at);
-        self.behaviour.hang || matches!(trip, Trip::Read { offset, bytes } if paused(offset + bytes))
+        self.behaviour.hang
+            || matches!(trip, Trip::Read { offset, bytes } if paused(offset + bytes))
+            || matches!(trip, Trip::Listing if self.listings_paused)
     }
 
     fn failure(&self, trip: Trip) -> Option<i32> {
@@ -136,7 +152,7 @@ impl State {
             Trip::Read { .. } => self.behaviour.fail_reads,
             Trip::Write { .. } | Trip::Create => self.behaviour.fail_writes,
             Trip::Sync => self.behaviour.fail_syncs,
-            Trip::Metadata | Trip::Open => None,
+            Trip::Metadata | Trip::Listing | Trip::Open => None,
         })
     }
 }
@@ -151,7 +167,7 @@ fn arrive(state: &mut MutexGuard<State>, trip: Trip, work: Work) {
         Trip::Open => state.counters.opens += 1,
         Trip::Read { bytes, .. } => state.counters.bytes_read += bytes,
         Trip::Write { bytes } => state.counters.bytes_written += bytes,
-        Trip::Metadata | Trip::Create | Trip::Sync => {}
+        Trip::Metadata | Trip::Listing | Trip::Create | Trip::Sync => {}
     }
     let outcome = failure.map_or(Ok(()), |errno| Err(io::Error::from_raw_os_error(errno)));
     MutexGuard::unlocked(state, || work(outcome));

@@ -9,7 +9,7 @@ use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
@@ -30,14 +30,16 @@ pub struct Nodes {
     backing: PathBuf,
     nodes: HashMap<INodeNo, Node>,
     files: HashMap<FileHandle, (INodeNo, Arc<File>)>,
+    /// Files that were unlinked while open, and the names that they have until they are closed.
+    hidden: Vec<(INodeNo, PathBuf)>,
     pub listings: HashMap<FileHandle, Arc<Listing>>,
     handles_issued: u64,
 }
 
 impl Nodes {
     pub fn new(backing: PathBuf) -> Nodes {
-        let (nodes, files, listings) = Default::default();
-        Nodes { backing, nodes, files, listings, handles_issued: 0 }
+        let (nodes, files, hidden, listings) = Default::default();
+        Nodes { backing, nodes, files, hidden, listings, handles_issued: 0 }
     }
 
     /// Where the inode is now. An open file stays reachable after its last name has gone.
@@ -96,7 +98,29 @@ impl Nodes {
     }
 
     pub fn release(&mut self, handle: FileHandle) {
-        self.files.remove(&handle);
+        if let Some((inode, _)) = self.files.remove(&handle)
+            && !self.is_open(inode)
+        {
+            for (_, path) in self.hidden.extract_if(.., |(of, _)| *of == inode) {
+                let _ = fs::remove_file(path);
+            }
+        }
+    }
+
+    fn is_open(&self, inode: INodeNo) -> bool {
+        self.files.values().any(|(of, _)| *of == inode)
+    }
+
+    /// Gives an open file a `.nfs` name until its last close. False if it is not open.
+    pub fn hide_if_open(&mut self, path: &Path) -> io::Result<bool> {
+        let inode = INodeNo(fs::symlink_metadata(path)?.ino());
+        if !self.is_open(inode) {
+            return Ok(false);
+        }
+        let hidden = path.with_file_name(format!(".nfs{:016x}", self.new_handle().0));
+        fs::rename(path, &hidden)?;
+        self.hidden.push((inode, hidden));
+        Ok(true)
     }
 
     pub fn release_all(&mut self) {

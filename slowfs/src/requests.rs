@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::SystemTime;
 use std::{fs, io};
 
@@ -29,11 +30,12 @@ const XATTR_MAX: usize = 1 << 16;
 pub struct SlowFs {
     nodes: Arc<Mutex<Nodes>>,
     link: Arc<Link>,
+    silly_renames: Arc<AtomicBool>,
 }
 
 impl SlowFs {
-    pub fn new(backing: PathBuf, link: Arc<Link>) -> SlowFs {
-        SlowFs { nodes: Arc::new(Mutex::new(Nodes::new(backing))), link }
+    pub fn new(backing: PathBuf, link: Arc<Link>, silly_renames: Arc<AtomicBool>) -> SlowFs {
+        SlowFs { nodes: Arc::new(Mutex::new(Nodes::new(backing))), link, silly_renames }
     }
 
     fn server(&self, request: &Request) -> Server {
@@ -178,9 +180,12 @@ impl Filesystem for SlowFs {
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let name = name.to_owned();
+        let (name, silly_renames) = (name.to_owned(), self.silly_renames.load(Relaxed));
         self.remote(request, Trip::Metadata, reply, move |nas| {
             let path = nas.child(parent, &name)?;
+            if silly_renames && nas.nodes.lock().hide_if_open(&path)? {
+                return Ok(());
+            }
             nas.caller.act(|| fs::remove_file(path))
         });
     }
@@ -223,7 +228,14 @@ impl Filesystem for SlowFs {
             return reply.error(Errno::EINVAL);
         }
         let (name, new_name) = (name.to_owned(), new_name.to_owned());
+        let silly_renames = self.silly_renames.load(Relaxed);
         self.remote(request, Trip::Metadata, reply, move |nas| {
+            if silly_renames {
+                let replaced = nas.child(new_parent, &new_name)?;
+                if replaced != nas.child(parent, &name)? && replaced.is_file() {
+                    nas.nodes.lock().hide_if_open(&replaced)?;
+                }
+            }
             nas.rename((parent, &name), (new_parent, &new_name))
         });
     }
@@ -356,7 +368,7 @@ impl Filesystem for SlowFs {
         };
         // Opening the directory paid for the first entries.
         if start > 0 && start < end && start.is_multiple_of(ENTRIES_PER_TRIP) {
-            self.link.send(Trip::Metadata, answer);
+            self.link.send(Trip::Listing, answer);
         } else {
             answer(Ok(()));
         }

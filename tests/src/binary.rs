@@ -37,6 +37,9 @@ pub fn foreread() -> Command {
     for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FOREREAD_")) {
         command.env_remove(name);
     }
+    if env::var_os("TEST_OLD_KERNEL").is_some() {
+        crate::fail_newer_calls(&mut command, libc::ENOSYS);
+    }
     command.stdin(Stdio::null());
     command
 }

@@ -84,3 +84,16 @@ pub fn read_all(file: &File) -> io::Result<Vec<u8>> {
         }
     }
 }
+
+/// Reads `length` bytes of a handle, or fewer at its end.
+pub fn read_range(file: &File, offset: usize, length: usize) -> io::Result<Vec<u8>> {
+    let (mut buffer, mut filled) = (vec![0; length], 0);
+    while filled < length {
+        match file.read_at(&mut buffer[filled..], (offset + filled) as u64)? {
+            0 => break,
+            read => filled += read,
+        }
+    }
+    buffer.truncate(filled);
+    Ok(buffer)
+}

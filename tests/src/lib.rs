@@ -14,6 +14,7 @@
 
 mod binary;
 mod data;
+mod locker;
 mod machine;
 mod mapping;
 mod mount;
@@ -21,10 +22,11 @@ mod site;
 mod wait;
 
 pub use binary::{binary, foreread, run, succeed};
-pub use data::{KIB, LARGE, MIB, Random, SMALL, assert_same, bytes, errno, names, read_all};
+pub use data::{KIB, LARGE, MIB, Random, SMALL, assert_same, bytes, errno, names, read_all, read_range};
 pub use foreread_slowfs::{Behaviour, Nas};
-pub use machine::{Tmpfs, User};
+pub use locker::{Family, Lock, Locker};
+pub use machine::{LoopDisk, Tmpfs, User, fail_newer_calls, with_own_descriptors};
 pub use mapping::Mapping;
 pub use mount::{Mount, is_mounted, resident_memory};
 pub use site::{Site, both_ways};
-pub use wait::{PATIENCE, eventually};
+pub use wait::{PATIENCE, eventually, unfinished};

@@ -13,8 +13,9 @@ use std::ptr::null_mut;
 /// The child's only descriptors.
 const SOCKET: RawFd = 0;
 const FILE: RawFd = 1;
-/// In place of a store's offset, this asks for the whole mapping.
-const READ: usize = usize::MAX;
+/// What the child is asked to do with a range.
+const READ: usize = 0;
+const STORE: usize = 1;
 
 /// The kernel does the copying, so a bad page is an error, not a SIGBUS.
 pub struct Mapping {
@@ -45,21 +46,26 @@ impl Mapping {
     }
 
     pub fn read(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = vec![0; self.length];
-        self.ask(READ, &[])?;
+        self.read_range(0, self.length)
+    }
+
+    pub fn read_range(&self, offset: usize, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.ask(READ, offset, length)?;
         (&self.socket).read_exact(&mut bytes).map_err(|_| io::Error::from_raw_os_error(libc::EFAULT))?;
         Ok(bytes)
     }
 
     /// Stores `data` through a writable mapping, and waits for `msync`.
     pub fn write(&self, offset: usize, data: &[u8]) -> io::Result<()> {
-        assert!(offset + data.len() <= self.length);
-        self.ask(offset, data)?;
+        self.ask(STORE, offset, data.len())?;
+        (&self.socket).write_all(data)?;
         self.outcome()
     }
 
-    fn ask(&self, offset: usize, data: &[u8]) -> io::Result<()> {
-        (&self.socket).write_all(&[&offset.to_ne_bytes(), &data.len().to_ne_bytes(), data].concat())
+    fn ask(&self, verb: usize, offset: usize, length: usize) -> io::Result<()> {
+        assert!(offset + length <= self.length);
+        (&self.socket).write_all([verb, offset, length].map(usize::to_ne_bytes).as_flattened())
     }
 
     fn outcome(&self) -> io::Result<()> {
@@ -93,11 +99,11 @@ fn hold(socket: RawFd, file: RawFd, length: usize, access: i32) -> Option<()> {
         libc::close(FILE);
         report(address == libc::MAP_FAILED)?;
         loop {
-            let mut request = [0usize; 2];
+            let mut request = [0usize; 3];
             take(request.as_mut_ptr().cast(), size_of_val(&request))?;
             match request {
-                [READ, _] => send(address.cast(), length)?,
-                [offset, stored] => {
+                [READ, offset, wanted] => send(address.cast::<u8>().add(offset), wanted)?,
+                [_, offset, stored] => {
                     take(address.cast::<u8>().add(offset), stored)?;
                     report(libc::msync(address, length, libc::MS_SYNC) != 0)?;
                 }

@@ -51,8 +51,10 @@ impl<'a> Mount<'a> {
         mount
     }
 
+    /// With `$TEST_BARE` set, this leads to the source, to show that a test asks no more than that gives.
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
-        self.site.mountpoint.join(name)
+        let is_bare = std::env::var_os("TEST_BARE").is_some();
+        if is_bare { &self.site.source } else { &self.site.mountpoint }.join(name)
     }
 
     #[track_caller]
@@ -80,7 +82,7 @@ impl<'a> Mount<'a> {
     /// Runs `foreread VERB PATH`, which must succeed, and returns what it prints.
     #[track_caller]
     pub fn command(&self, verb: &str, name: impl AsRef<Path>) -> String {
-        succeed(foreread().arg(verb).arg(self.path(name)))
+        succeed(foreread().arg(verb).arg(self.site.mountpoint.join(name)))
     }
 
     fn try_status(&self) -> Option<Value> {

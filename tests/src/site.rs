@@ -15,6 +15,8 @@ use crate::{bytes, foreread};
 
 /// How long the NFS client of `tests/guest` may show old attributes: its `actimeo`, and a margin.
 const NFS_LAG: Duration = Duration::from_millis(1200);
+/// How old a file's times must be before the mount passes it through, and a margin.
+const AT_REST: Duration = Duration::from_millis(2200);
 
 pub struct Site {
     /// The files as the NAS's own host sees them. A change here is one made behind the mount.
@@ -75,14 +77,49 @@ impl Site {
     /// The source sends no notice of changes. It is the slow file system at no cost, or real NFS where
     /// `$TEST_NFS_EXPORT` is mounted at `$TEST_NFS_MOUNT`.
     pub fn remote() -> Site {
-        let (Some(export), Some(mount)) = (env::var_os("TEST_NFS_EXPORT"), env::var_os("TEST_NFS_MOUNT"))
-        else {
-            return Site::slow(Behaviour::default());
-        };
+        Site::nfs().unwrap_or_else(|| Site::slow(Behaviour::default()))
+    }
+
+    /// For races between names, in which the slow file system gives an ESTALE of its own.
+    pub fn nfs_or_local() -> Site {
+        Site::nfs().unwrap_or_else(Site::local)
+    }
+
+    /// Like [`Site::remote`], with a slow link, and a `.nfs` name for a file that is unlinked while open.
+    pub fn with_silly_renames() -> Site {
+        Site::nfs().unwrap_or_else(|| {
+            let (round_trip, bytes_per_second) = (Duration::from_millis(5), Some(50_000_000));
+            let site = Site::slow(Behaviour { round_trip, bytes_per_second, ..Behaviour::default() });
+            site.nas().use_silly_renames();
+            site
+        })
+    }
+
+    /// The source takes root for nobody. It is real NFS where `$TEST_NFS_ROOT_SQUASH` says that the export does so.
+    pub fn with_root_squash() -> Site {
+        env::var_os("TEST_NFS_ROOT_SQUASH").and_then(|_| Site::nfs()).unwrap_or_else(|| {
+            Site::slow(Behaviour {
+                root_squash: true,
+                round_trip: Duration::from_millis(2),
+                ..Behaviour::default()
+            })
+        })
+    }
+
+    fn nfs() -> Option<Site> {
+        let (export, mount) = (env::var_os("TEST_NFS_EXPORT")?, env::var_os("TEST_NFS_MOUNT")?);
         let (mut site, export) = (Site::local(), open_directory(export.as_ref()));
         site.backing = export.path().to_owned();
         site.source = Path::new(&mount).join(export.path().file_name().unwrap());
         site.export = Some(export);
+        Some(site)
+    }
+
+    /// Another node: the same source, with a mount point and a cache of its own.
+    pub fn neighbour(&self) -> Site {
+        let mut site = Site::local();
+        (site.backing, site.source) = (self.backing.clone(), self.source.clone());
+        site.passthrough = self.passthrough;
         site
     }
 
@@ -121,6 +158,24 @@ impl Site {
         let lag = if self.export.is_some() { NFS_LAG } else { Duration::ZERO };
         // The kernel rounds its own timeouts up to a clock tick.
         thread::sleep(lag + ttl + Duration::from_millis(30));
+    }
+
+    /// Sleeps until all that was written so far counts as at rest.
+    pub fn rest(&self) {
+        thread::sleep(AT_REST);
+    }
+
+    /// Mounts, and caches every file. Where passthrough is allowed, they are old enough for it.
+    #[track_caller]
+    pub fn mount_warm(&self, flags: &[&str]) -> Mount<'_> {
+        if self.passthrough {
+            self.rest()
+        } else {
+            self.outwait(Duration::ZERO)
+        }
+        let mount = self.mount(flags);
+        mount.command("warm", "");
+        mount
     }
 
     /// `foreread mount` for this site, not yet started.

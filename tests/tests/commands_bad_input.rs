@@ -141,3 +141,46 @@ fn bad_lists_and_hints_are_refused() {
     assert_refused(foreread().arg("top").arg(&site.mountpoint), "needs a terminal");
     assert_eq!(mount.read("a/file"), b"data");
 }
+
+#[test]
+fn a_command_without_its_separator_is_pointed_out() {
+    let site = Site::local();
+    for words in [
+        &["python", "train.py"][..],
+        &["mnt", "python", "train.py", "--lr", "1"],
+        &["python", "-m", "x"],
+        &[],
+    ] {
+        assert_refused(foreread().arg("run").arg(&site.source).args(words), "found no command");
+    }
+    assert!(run(foreread().args(["run", "--help"])).status.success());
+}
+
+/// What `foreread run SOURCE FLAGS -- true` logs, in the site's scratch directory, with a home inside that.
+fn log_of_run(site: &Site, flags: &[&str]) -> String {
+    let mut command = foreread();
+    command.arg("run").args([&site.source, &site.mountpoint]).args(flags).args(["--", "true"]);
+    let output = run(command.current_dir(site.scratch("")).env("HOME", site.scratch("home")));
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stderr).unwrap()
+}
+
+#[test]
+fn sizes_that_are_unlikely_to_be_meant_draw_a_warning() {
+    let site = Site::local();
+    let log = |flag| log_of_run(&site, &["--cache-dir=cache", flag]);
+    assert!(log("--cache-size=20").contains("only 20 bytes; if you meant more, add a unit"));
+    assert!(log("--memory=512").contains("--memory is only 512 bytes"));
+    assert!(log("--cache-size=900PB").contains("holds only"));
+    assert!(!log("--cache-size=20M").contains("WARN") && !log("--cache-size=0").contains("WARN"));
+}
+
+#[test]
+fn a_tilde_that_the_shell_left_is_the_home_directory() {
+    let site = Site::local();
+    fs::create_dir(site.scratch("home")).unwrap();
+    fs::write(site.scratch("home/settings"), "").unwrap();
+    log_of_run(&site, &["--cache-dir=~/cache", "--trace=~/trace", "--config=~/settings"]);
+    assert!(site.scratch("home/cache").is_dir() && site.scratch("home/trace").is_file());
+    assert!(!site.scratch("~").exists());
+}

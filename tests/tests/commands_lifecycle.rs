@@ -146,16 +146,24 @@ fn a_user_mounts_steers_and_unmounts_through_fusermount() {
     fs::create_dir(&home).unwrap();
     std::os::unix::fs::chown(&home, Some(NOBODY), Some(NOBODY)).unwrap();
     fs::copy(binary(), home.join("foreread")).unwrap();
-    // Some machines keep /dev/fuse for root, so the test has a node of its own, in its own namespace.
-    let script = format!(
-        "mkdir dev && mount -t tmpfs none dev && mknod -m 666 dev/fuse c 10 229 && mount --bind dev/fuse /dev/fuse &&
-         exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups sh -c '
-           ./foreread mount ../backing mount --cache-dir cache --daemon || exit
-           cat mount/file && ./foreread warm --check mount
-           ./foreread unmount mount && ls mount'"
-    );
-    let output = succeed(Command::new("unshare").args(["--mount", "sh", "-c", &script]).current_dir(&home));
-    assert_eq!(output, "datacached: 1 of 1 file (100%), 4 B\n");
+    // FUSE 2 has its helper under the second name alone.
+    for helper in ["fusermount3", "fusermount"] {
+        // Some machines keep /dev/fuse for root, so the test has a node of its own, in its own namespace.
+        let script = format!(
+            "mkdir -p own && mount -t tmpfs none own && ln -s $(command -v fusermount3) own/{helper} &&
+             mknod -m 666 own/fuse c 10 229 && mount --bind own/fuse /dev/fuse &&
+             exec setpriv --reuid {NOBODY} --regid {NOBODY} --clear-groups sh -ec '
+               foreread() {{ PATH=$PWD/own ./foreread \"$@\"; }}
+               foreread mount ../backing mount --cache-dir cache --daemon
+               trap \"fusermount3 -quz mount || true\" EXIT
+               cat mount/file; foreread warm --check mount
+               foreread unmount mount; ls mount
+               foreread run ../backing mount --cache-dir cache -- /bin/true; ls mount'"
+        );
+        let output =
+            succeed(Command::new("unshare").args(["--mount", "sh", "-c", &script]).current_dir(&home));
+        assert_eq!(output, "datacached: 1 of 1 file (100%), 4 B\n");
+    }
 }
 
 #[test]

@@ -90,6 +90,18 @@ fn warm_says_what_it_could_not_do() {
 }
 
 #[test]
+fn warm_does_not_count_files_that_its_later_ones_evicted() {
+    let site = Site::local();
+    site.dataset("train", 1000, 8 * KIB);
+    let mount = site.mount(&["--cache-size", "5MiB"]);
+    let output = run(foreread().arg("warm").arg(mount.path("train")));
+    assert_eq!(output.status.code(), Some(1), "{output:?}");
+    let said = String::from_utf8(output.stdout).unwrap();
+    let cached: usize = said.split(' ').nth(1).unwrap().parse().unwrap();
+    assert!((1..=5 * KIB / 8).contains(&cached), "{said}");
+}
+
+#[test]
 fn a_list_warms_only_its_files_however_it_names_them() {
     let site = Site::remote();
     let names = site.dataset("train", 8, KIB);
@@ -129,7 +141,10 @@ fn a_list_longer_than_one_message_arrives_whole() {
         output.status.success() && complaint.contains(&format!("1 path of {}", names.len())),
         "{complaint}"
     );
-    run(foreread().arg("warm").arg(&site.mountpoint).arg("--from-file").arg(&list));
+    let first_missing = format!("line {}: 'missing'", names.len());
+    assert!(complaint.contains(&first_missing), "{complaint}");
+    let output = run(foreread().arg("warm").arg(&site.mountpoint).arg("--from-file").arg(&list));
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains(&first_missing));
     assert!(is_cached(&mount, "last"));
 }
 

@@ -72,6 +72,19 @@ fn names_stay_text_in_the_report_the_terminal_and_exports() {
 }
 
 #[test]
+fn the_report_explains_its_words_and_keeps_its_axis_near_the_dataset() {
+    let site = imported();
+    succeed(&mut command(&site, "sim job.trace --cache-size 100GiB --report page.html"));
+    let page = fs::read_to_string(site.scratch("page.html")).unwrap();
+    for word in ["belady", "oracle", "busy", "late"] {
+        assert!(page.contains(&format!("<dt>{word}</dt><dd>")), "{word}");
+    }
+    let chart = page.split("<svg").nth(1).unwrap();
+    let mut ticks = chart.lines().filter_map(|line| line.replace(',', "").parse::<f64>().ok());
+    assert_eq!(ticks.next_back(), Some(120.0));
+}
+
+#[test]
 fn tune_writes_a_config_that_reaches_its_target_and_mounts() {
     let site = imported();
     let advice = succeed(&mut command(&site, "tune job.trace --target 80% --memory 4MiB -o tuned.toml"));

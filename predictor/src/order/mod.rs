@@ -9,6 +9,7 @@ mod pcg;
 mod search;
 mod shards;
 mod simd;
+pub(crate) mod sublist;
 mod subset;
 mod torch;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use classic::Classic;
 pub use search::{Evidence, ReaderOpens, Search, Slice, SliceResult};
+pub(crate) use search::{Inferred, Recording, Scope};
 use shards::Shards;
 pub use simd::Simd;
 use subset::Subset;
@@ -28,6 +30,7 @@ use torch::Torch;
 pub struct Order {
     shuffle: Shuffle,
     /// The fixed part of the list that `shuffle` draws from, if not the list itself.
+    #[serde(with = "subset")]
     subset: Option<Subset>,
     /// What led here from the epoch before, and how many times in a row.
     rule: Option<(Step, u32)>,

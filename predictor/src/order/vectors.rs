@@ -55,11 +55,11 @@ impl Vector {
             }
             "random_split+dataloader" => {
                 let len = self.get("train_length").unwrap() as u32;
-                subset = Some(Subset { shuffle: torch(self.get("split_seed").unwrap(), 0), len });
+                subset = Some(Subset { start: 0, shuffle: torch(self.get("split_seed").unwrap(), 0), len });
                 global(3)
             }
             "datasets.shuffle+randperm" => {
-                subset = Some(Subset { shuffle: classic(Library::DefaultRng), len: self.n() });
+                subset = Some(Subset { start: 0, shuffle: classic(Library::DefaultRng), len: self.n() });
                 torch(self.get("sampler_seed").unwrap(), 0)
             }
             "python.shuffle" => classic(Library::Python),

@@ -10,7 +10,7 @@ use fixedbitset::FixedBitSet;
 use hashbrown::HashMap;
 
 use super::Open;
-use crate::{EpochReport, FileId, Served, Time, preload};
+use crate::{EpochReport, FileId, Served, StreamUsage, Time, preload};
 
 /// Counts a stream's opens, from 0.
 pub type Tick = u64;
@@ -21,10 +21,12 @@ const MAX_THREADS: usize = 4096;
 const HIDDEN_REOPEN_REACH: usize = 32;
 /// So many repeats in the last eighth of an epoch, and hardly any before, are no accident of sampling.
 const REPEATS: usize = 6;
+/// Every rank has begun within this many opens of an epoch.
+const FIRST_OPENS: usize = 256;
 /// New threads begin an epoch once they alone have made this many opens...
-const NEW_CREW_OPENS: u64 = 16;
+const NEW_WORKERS_OPENS: u64 = 16;
 /// ...after at least this many by the old ones. Before that, they are workers that started late.
-const OLD_CREW_OPENS: u64 = 1024;
+const OLD_WORKERS_OPENS: u64 = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Seen {
@@ -49,6 +51,8 @@ pub struct Epoch {
     started_at: Time,
     /// Each file once, in order of arrival.
     pub files: Vec<FileId>,
+    /// Who opened each of those.
+    pub threads: Vec<u32>,
     /// By id.
     read: FixedBitSet,
     pub repeats: u64,
@@ -69,6 +73,10 @@ impl Epoch {
         self.report.opens
     }
 
+    pub fn stalled(&self) -> Duration {
+        self.report.stalled
+    }
+
     /// Whether files come more than once, as with a weighted sampler or two jobs.
     pub fn is_irregular(&self) -> bool {
         self.repeats > 2 * REPEATS as u64 + self.opens() / 50
@@ -86,6 +94,7 @@ impl Epoch {
         seen.is_repeat = self.read.put(seen.open.file.index());
         if !seen.is_repeat {
             self.files.push(seen.open.file);
+            self.threads.push(seen.open.thread);
         }
         self.count(seen, 1);
     }
@@ -93,6 +102,7 @@ impl Epoch {
     fn take_back(&mut self, seen: &Seen) {
         if !seen.is_repeat {
             self.files.pop();
+            self.threads.pop();
             self.read.remove(seen.open.file.index());
         }
         self.count(seen, -1);
@@ -117,11 +127,13 @@ pub struct Journal {
     pub recent: VecDeque<Seen>,
     pub epoch: Epoch,
     pub epochs_ended: u32,
+    /// The sums of those epochs.
+    ended: StreamUsage,
     tick: Tick,
     threads: HashMap<u32, Thread>,
     last_repeats: VecDeque<Tick>,
     /// Every open since then is by a thread that was not seen before.
-    new_crew_since: Option<Tick>,
+    new_workers_since: Option<Tick>,
 }
 
 impl Journal {
@@ -150,7 +162,7 @@ impl Journal {
         self.tick += 1;
         let mut seen = Seen { open, tick, at, owned, foreseen, is_repeat: false };
         self.epoch.add(&mut seen);
-        if seen.is_repeat && !owned {
+        if seen.is_repeat && !owned && !self.is_padding(&open) {
             self.last_repeats.push_front(tick);
             self.last_repeats.truncate(REPEATS);
         }
@@ -159,15 +171,25 @@ impl Journal {
         }
         let thread = self.threads.entry(open.thread).or_insert(Thread { born: tick, last_file: open.file });
         thread.last_file = open.file;
-        self.new_crew_since = match self.new_crew_since {
+        self.new_workers_since = match self.new_workers_since {
             Some(since) => Some(since).filter(|&since| thread.born >= since),
-            None => (thread.born == tick && self.epoch.opens() > OLD_CREW_OPENS).then_some(tick),
+            None => (thread.born == tick && self.epoch.opens() > OLD_WORKERS_OPENS).then_some(tick),
         };
         if self.recent.len() == RECENT {
             self.recent.pop_front();
         }
         self.recent.push_back(seen);
         seen
+    }
+
+    /// Ranks are made equally long by giving some of them, last of all, the files that others began with.
+    fn is_padding(&self, open: &Open) -> bool {
+        let Epoch { files, threads, .. } = &self.epoch;
+        let Some(at) = files.iter().take(FIRST_OPENS).position(|&file| file == open.file) else {
+            return false;
+        };
+        let is_old = self.knows(open.thread) && self.new_workers_since.is_none();
+        is_old && threads[at] != open.thread && !threads[..at].contains(&threads[at])
     }
 
     pub fn add_stall(&mut self, waited: Duration) {
@@ -184,8 +206,8 @@ impl Journal {
         }
     }
 
-    pub fn start_by_new_crew(&self) -> Option<Tick> {
-        self.new_crew_since.filter(|since| self.tick() - since == NEW_CREW_OPENS)
+    pub fn start_by_new_workers(&self) -> Option<Tick> {
+        self.new_workers_since.filter(|since| self.tick() - since == NEW_WORKERS_OPENS)
     }
 
     pub fn start_by_repeats(&self) -> Option<Tick> {
@@ -213,10 +235,17 @@ impl Journal {
         self.epoch.start = start;
         self.recent.range_mut(first..).for_each(|seen| self.epoch.add(seen));
         self.last_repeats.clear();
-        self.new_crew_since = None;
+        self.new_workers_since = None;
         self.epochs_ended += 1;
         let end = self.recent.get(first.saturating_sub(1)).map_or(old.started_at, |seen| seen.at);
         let report = EpochReport { number: self.epochs_ended, ..old.report(end) };
+        self.ended.add(&report);
         (old, report)
+    }
+
+    pub fn usage(&self) -> StreamUsage {
+        let mut usage = self.ended.clone();
+        usage.add(&self.epoch.report);
+        usage
     }
 }

@@ -2,8 +2,13 @@
 
 mod chains;
 mod deal;
+mod feed;
+mod partial;
 mod pass;
 mod sequence;
+mod ties;
 
+pub use feed::Feed;
+pub use partial::Sublist;
 pub use pass::{Pass, Sighting, Source, State, Trial};
-pub use sequence::Sequence;
+pub use sequence::{HOLE, Sequence};

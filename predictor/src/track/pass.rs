@@ -7,10 +7,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
+use smallvec::smallvec;
 
 use super::Sequence;
 use super::chains::{Chain, Chains};
 use super::deal::{Deal, Sample};
+use super::partial::{Partial, Sublist};
 use crate::FileId;
 use crate::order::Order;
 use crate::store::{Owner, Store};
@@ -29,6 +31,9 @@ const SETTLED_READS: u32 = 64;
 /// An explained open earns this much trust, and one that nothing explains costs 1.
 const TRUST_EARNED: u32 = 4;
 const MAX_TRUST: u32 = 48;
+
+/// Past the files of one top-up of the plan.
+const PRELOAD_CLAIMS: u32 = 20;
 
 /// An open to try a sequence on: its file, its thread and its tick.
 pub type Trial = (FileId, u32, u64);
@@ -87,7 +92,11 @@ struct Lane {
 }
 
 pub struct Pass {
+    /// The epoch's files in order, or else those that `partial` takes its own from.
     pub sequence: Arc<Sequence>,
+    partial: Option<Box<Partial>>,
+    /// Claimed, and not handed out yet.
+    to_fetch: VecDeque<FileId>,
     pub source: Source,
     pub state: State,
     /// How far apart the readers of one lane have lately been.
@@ -115,8 +124,19 @@ fn max_trust(len: u32) -> u32 {
 
 impl Pass {
     pub fn new(sequence: Arc<Sequence>, source: Source, state: State) -> Pass {
-        let len = sequence.len();
+        Pass::with(sequence, None, source, state)
+    }
+
+    /// `indices` is a shuffle of the sublist's.
+    pub fn over(sublist: Sublist, indices: Vec<u32>, source: Source, state: State) -> Pass {
+        Pass::with(Arc::clone(sublist.rows()), Some(Box::new(Partial::new(sublist, indices))), source, state)
+    }
+
+    fn with(sequence: Arc<Sequence>, partial: Option<Box<Partial>>, source: Source, state: State) -> Pass {
+        let len = partial.as_ref().map_or(sequence.len(), |partial| partial.len());
         Pass {
+            partial,
+            to_fetch: VecDeque::new(),
             chains: Chains::new(len, matches!(source, Source::Replay)),
             sequence,
             source,
@@ -137,11 +157,12 @@ impl Pass {
         }
     }
 
-    /// The same job's next epoch, dealt in the same way.
-    pub fn successor(&self, sequence: Arc<Sequence>, source: Source, store: &mut Store) -> Pass {
-        let mut next = Pass::new(sequence, source, State::Awaited);
-        next.take_after(self, store);
-        next
+    pub fn len(&self) -> u32 {
+        self.read.len() as u32
+    }
+
+    pub fn is_partial(&self) -> bool {
+        self.partial.is_some()
     }
 
     /// Takes what the epoch before has shown of the job so far.
@@ -157,7 +178,11 @@ impl Pass {
     /// Returns the ticks of the opens that follow it.
     pub fn catch_up(&mut self, opens: &[Trial], vouched: bool, store: &mut Store) -> Vec<u64> {
         let placed = opens.iter().filter_map(|&(file, thread, _)| {
-            self.sequence.position(file).map(|position| Sample { thread, position })
+            let position = match &self.partial {
+                Some(partial) => partial.tied_position(file),
+                None => self.sequence.position(file),
+            };
+            position.map(|position| Sample { thread, position })
         });
         if self.state != State::Live || self.samples.is_empty() {
             self.samples.extend(placed);
@@ -171,7 +196,7 @@ impl Pass {
         if !vouched && !latest.iter().any(|(_, sighting)| sighting.chain.length >= SURE_CHAIN) {
             return Vec::new();
         }
-        (self.state, self.trust) = (State::Live, max_trust(self.sequence.len()));
+        (self.state, self.trust) = (State::Live, max_trust(self.len()));
         let longest = sightings.iter().map(|(_, sighting)| sighting.chain.length).max().unwrap_or(0);
         for (_, sighting) in
             sightings.iter().filter(|(_, sighting)| sighting.chain.length >= longest.clamp(1, 2))
@@ -184,16 +209,8 @@ impl Pass {
     /// Places an open. Every pass sees every open of its stream.
     pub fn consider(&mut self, file: FileId, thread: u32, tick: u32) -> Option<Sighting> {
         let stride = self.deal.stride();
-        let chain_to = |position| self.chains.find(position, thread, tick, stride);
-        let position = match self.sequence.positions(file) {
-            &[only] => only,
-            several => *self
-                .ahead_of_readers(several)
-                .iter()
-                .rev()
-                .max_by_key(|&&position| (!self.read[position as usize], chain_to(position).length))?,
-        };
-        let chain = chain_to(position);
+        let position = self.place(file, thread, tick)?;
+        let chain = self.chains.find(position, thread, tick, stride);
         self.chains.record(position, thread, tick, stride, chain);
 
         let share = self.deal.share_of(position);
@@ -209,7 +226,33 @@ impl Pass {
         };
         let within_reach = near || (distance <= MAX_SPREAD && self.state == State::Live);
         let explained = chain.length >= needed && within_reach && !self.read[position as usize];
-        Some(Sighting { position, thread, chain, near, explained, foreseen: self.claimed[position as usize] })
+        let foreseen = match &self.partial {
+            Some(partial) => partial.has_claimed(position, file),
+            None => self.claimed[position as usize],
+        };
+        Some(Sighting { position, thread, chain, near, explained, foreseen })
+    }
+
+    fn place(&mut self, file: FileId, thread: u32, tick: u32) -> Option<u32> {
+        let (stride, slack, len) = (self.deal.stride(), self.slack(), self.len());
+        if let Some(partial) = &mut self.partial {
+            let start = |position: u32| {
+                let share = self.deal.share_of(position);
+                let lane = share.unwrap_or(0);
+                match self.deal.step(lane, position).abs_diff(self.lanes[lane].frontier) {
+                    distance if distance > MAX_SPREAD || self.read[position as usize] => 0.0,
+                    distance if distance <= slack && share.is_some() => 0.5 / f64::from(slack),
+                    _ => 0.2 / f64::from(len),
+                }
+            };
+            return partial.place(file, thread, stride, start);
+        }
+        match self.sequence.positions(file) {
+            &[only] => Some(only),
+            several => self.ahead_of_readers(several).iter().rev().copied().max_by_key(|&position| {
+                (!self.read[position as usize], self.chains.find(position, thread, tick, stride).length)
+            }),
+        }
     }
 
     /// Of the positions of a file that repeats, the first few that the readers have not left behind.
@@ -225,7 +268,7 @@ impl Pass {
         self.opens_near = self.opens_near.saturating_add((sighting.near && self.state != State::Live).into());
         if sighting.explained {
             self.state = State::Live;
-            self.trust = (self.trust + TRUST_EARNED).min(max_trust(self.sequence.len()));
+            self.trust = (self.trust + TRUST_EARNED).min(max_trust(self.len()));
             self.advance(sighting, store);
         } else if sighting.near {
             self.release(sighting.position, store);
@@ -289,7 +332,7 @@ impl Pass {
                 None => furthest,
             };
             let frontier = position.map_or(0, |position| deal.step(i, position + 1));
-            Lane { len: deal.step(i, self.sequence.len()), frontier, ..Lane::default() }
+            Lane { len: deal.step(i, self.len()), frontier, ..Lane::default() }
         });
         self.lanes = lanes.collect();
         let steps = |deal: &Deal| f64::from(deal.shares[0].width) / f64::from(deal.period);
@@ -300,7 +343,7 @@ impl Pass {
 
     /// How far behind the frontier a file may still be opened.
     fn slack(&self) -> u32 {
-        2 * self.spread + (self.sequence.len() / 16).clamp(2, 128)
+        2 * self.spread + (self.len() / 16).clamp(2, 128)
     }
 
     fn advance(&mut self, sighting: &Sighting, store: &mut Store) {
@@ -311,6 +354,9 @@ impl Pass {
         let Some(share) = self.deal.share_of(position) else { return };
         // A batch's first open has no link, so it is only now seen to belong.
         for position in sighting.chain.previous.into_iter().chain([position]) {
+            if let Some(partial) = &mut self.partial {
+                partial.confirm(position);
+            }
             self.reads += u32::from(!self.read.put(position as usize));
             self.release(position, store);
         }
@@ -345,18 +391,21 @@ impl Pass {
     fn release(&mut self, position: u32, store: &mut Store) {
         if self.claimed[position as usize] {
             self.claimed.remove(position as usize);
-            self.claims -= 1;
-            store.release(self.sequence.files()[position as usize]);
+            let files = match &mut self.partial {
+                Some(partial) => partial.release(position),
+                None => smallvec![self.sequence.files()[position as usize]],
+            };
+            self.claims -= files.len() as u32;
+            files.into_iter().for_each(|file| store.release(file));
         }
     }
 
     /// Gives up every claim. Planning starts again from the readers.
     pub fn release_all(&mut self, store: &mut Store) {
-        if self.claims > 0 {
-            self.claimed.ones().for_each(|position| store.release(self.sequence.files()[position]));
-            self.claimed.clear();
+        for position in self.claimed.ones().collect::<Vec<_>>() {
+            self.release(position as u32, store);
         }
-        self.claims = 0;
+        self.to_fetch.clear();
         self.urgent.clear();
         for lane in &mut self.lanes {
             let from = lane.frontier.saturating_sub(self.spread);
@@ -364,27 +413,42 @@ impl Pass {
         }
     }
 
-    /// Claims the most urgent position, up to `lookahead` files past the frontiers of all lanes together.
-    pub fn claim_next(&mut self, lookahead: u32, owner: Owner, store: &mut Store) -> Option<u32> {
+    /// Claims the most urgent file, up to `lookahead` files past the frontiers of all lanes together. Where a
+    /// position's file is in doubt, each is taken that has the chance `least`. Also returns a file that is due soon.
+    pub fn claim_next(
+        &mut self,
+        lookahead: u32,
+        least: f64,
+        owner: Owner,
+        store: &mut Store,
+    ) -> Option<(FileId, Option<FileId>)> {
         let reach = lookahead.div_ceil(self.lanes.len() as u32);
         // More would push out files that this epoch has yet to read.
         self.urgent.truncate(lookahead as usize);
-        loop {
+        let mut soon = None;
+        while self.to_fetch.is_empty() {
             let position = match self.urgent.pop_front() {
                 Some(position) => position,
                 None => self.next_position(reach, |lane| &mut lane.planned)?,
-            } as usize;
-            if !self.read[position] && !self.claimed.put(position) {
-                self.claims += 1;
-                store.claim(self.sequence.files()[position], owner);
-                return Some(position as u32);
+            };
+            if !self.read[position as usize] && !self.claimed.put(position as usize) {
+                let files = match &mut self.partial {
+                    Some(partial) => partial.claim(position, least),
+                    None => std::slice::from_ref(&self.sequence.files()[position as usize]),
+                };
+                self.claims += files.len() as u32;
+                files.iter().for_each(|&file| store.claim(file, owner));
+                self.to_fetch.extend(files);
+                soon = self.later(position, PRELOAD_CLAIMS);
             }
         }
+        Some((self.to_fetch.pop_front()?, soon))
     }
 
     /// The file that the readers' rank takes `steps` after `position`, or one near it.
     pub fn later(&self, position: u32, steps: u32) -> Option<FileId> {
-        self.sequence.files().get(position as usize + (steps * self.deal.stride()) as usize).copied()
+        let files = if self.partial.is_some() { &[] } else { self.sequence.files() };
+        files.get(position as usize + (steps * self.deal.stride()) as usize).copied()
     }
 
     /// Yields each unread file once, as it comes within `horizon` files of the readers.
@@ -393,7 +457,13 @@ impl Pass {
         loop {
             let position = self.next_position(reach, |lane| &mut lane.checked)? as usize;
             if !self.read[position] {
-                return Some(self.sequence.files()[position]);
+                let file = match &self.partial {
+                    Some(partial) => partial.likely(position as u32, 0.5).first().copied(),
+                    None => Some(self.sequence.files()[position]),
+                };
+                if file.is_some() {
+                    return file;
+                }
             }
         }
     }
@@ -411,11 +481,20 @@ impl Pass {
 
     /// Whether both go through the same files in the same order.
     pub fn is_like(&self, other: &Pass) -> bool {
-        Arc::ptr_eq(&self.sequence, &other.sequence) || self.sequence.files() == other.sequence.files()
+        let are_partials_alike = match (&self.partial, &other.partial) {
+            (Some(own), Some(other)) => own.is_like(other),
+            (own, other) => own.is_none() && other.is_none(),
+        };
+        are_partials_alike
+            && (Arc::ptr_eq(&self.sequence, &other.sequence)
+                || self.sequence.files() == other.sequence.files())
     }
 
     /// Whether an open of `file` could be by one of this pass's readers.
     pub fn can_reach(&self, file: FileId) -> bool {
+        if self.partial.is_some() {
+            return !self.is_at_end();
+        }
         self.sequence.positions(file).iter().any(|&position| {
             let share = self.deal.share_of(position).unwrap_or(0);
             let distance = self.deal.step(share, position).abs_diff(self.lanes[share].frontier);

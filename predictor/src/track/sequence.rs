@@ -4,6 +4,8 @@ use crate::FileId;
 use crate::preload::preload;
 
 const ABSENT: u32 = u32::MAX;
+/// Keeps the place of a file that is unknown. No table has it, so nothing is fetched for it.
+pub const HOLE: FileId = FileId(u32::MAX);
 
 pub struct Sequence {
     files: Vec<FileId>,
@@ -28,11 +30,13 @@ impl Sequence {
         Sequence { files, inverse }
     }
 
-    /// The files at `indices`. An index past the end is left out.
+    /// The files at `indices`. An index past the end leaves a hole.
     pub fn pick(&self, indices: &[u32]) -> Sequence {
-        let mut files = Vec::with_capacity(indices.len());
-        files.extend(indices.iter().filter_map(|&i| self.files.get(i as usize)));
-        Sequence::new(files)
+        Sequence::new(indices.iter().map(|&i| self.files.get(i as usize).copied().unwrap_or(HOLE)).collect())
+    }
+
+    pub fn holes(&self) -> u32 {
+        self.files.iter().filter(|&&file| file == HOLE).count() as u32
     }
 
     pub fn files(&self) -> &[FileId] {
@@ -76,12 +80,12 @@ impl Sequence {
 
 fn table(files: &[FileId]) -> Option<Inverse> {
     let first = files.iter().min()?.0;
-    let span = (files.iter().max()?.0 - first) as usize + 1;
+    let span = (files.iter().filter(|&&file| file != HOLE).max()?.0 - first) as usize + 1;
     if span > 4 * files.len() + 65536 {
         return None;
     }
     let mut positions = vec![ABSENT; span];
-    for (position, file) in (0..).zip(files) {
+    for (position, file) in (0..).zip(files).filter(|&(_, &file)| file != HOLE) {
         if std::mem::replace(&mut positions[(file.0 - first) as usize], position) != ABSENT {
             return None;
         }

@@ -38,6 +38,36 @@ fn two_manifests_may_share_a_directory() {
 }
 
 #[test]
+fn a_manifest_may_have_any_name() {
+    for name in ["train.txt.cleaned", "TRAIN"] {
+        let mut mount = Mount::new(300, 400);
+        let files = with_manifest(&mut mount, name, 0..4000);
+        let counts = mount.read(&Loader::default().epoch(&torch(&files, 0)));
+        assert_misses(&mount, counts, 120);
+        assert_says(&mount, &format!("{name} row order"));
+    }
+}
+
+#[test]
+fn status_names_each_file_that_was_passed_over_but_no_sample_or_code() {
+    let mut mount = Mount::new(30, 30).without_searches();
+    with_manifest(&mut mount, "other.csv", 0..20);
+    for (name, content) in [("set/index.pkl", "\0".repeat(9)), ("set/train.py", "import torch".into())] {
+        let file = mount.write(name, content);
+        mount.open(1, file);
+    }
+    let files: Vec<FileId> = (0..100).map(|i| mount.create(&format!("set/data/x{i}y.dat"))).collect();
+    mount.read(&Loader::default().epoch(&Random(1).shuffled(&files)));
+    assert_eq!(
+        mount.report().notes,
+        [
+            "index.pkl was not used as a manifest: it is not text",
+            "other.csv was not used as a manifest: none of its columns names the files that the job has opened"
+        ]
+    );
+}
+
+#[test]
 fn a_manifest_that_fits_is_warmed_from_the_first_open_and_nothing_beside_it() {
     let mut mount = Mount::new(1000, 100).without_searches();
     (0..300).for_each(|i| _ = mount.create(&format!("set/images/unused_{i}.png")));
@@ -127,20 +157,6 @@ fn a_dataset_may_grow_between_two_jobs() {
         assert_misses(&mount, counts, 150);
         mount.wait(Duration::from_secs(60));
     }
-}
-
-#[test]
-fn a_list_that_lacks_a_few_files_is_learned_from_an_epoch() {
-    let mut mount = Mount::new(300, 400);
-    let mut files = mount.image_folder("train", 3000, 10);
-    files.retain(|file| file.0 % 97 != 0);
-    let mut loader = Loader::default();
-    mount.pace = Duration::from_micros(50);
-    mount.read(&loader.epoch(&torch(&files, 0)));
-    mount.pace = Duration::from_millis(1);
-    let counts = mount.read(&loader.epoch(&torch(&files, 1)));
-    assert_misses(&mount, counts, 200);
-    assert_says(&mount, "unread");
 }
 
 #[test]

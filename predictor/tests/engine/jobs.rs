@@ -75,6 +75,7 @@ fn epochs_may_be_cut_short() {
 #[test]
 fn a_job_may_resume_in_the_middle_of_a_later_epoch() {
     let (mut mount, files) = site();
+    mount.max_search = Duration::from_millis(1500);
     let mut loader = Loader::default();
     let counts = mount.read(&loader.epoch(&torch(&files, 42 + 3)[2400..]));
     assert_misses(&mount, counts, 400);

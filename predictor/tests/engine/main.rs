@@ -3,9 +3,12 @@
 mod cache;
 mod datasets;
 mod jobs;
+mod lists;
 mod loader;
 mod mount;
 mod properties;
+mod scouts;
+mod usage;
 
 use mount::{Counts, Mount};
 

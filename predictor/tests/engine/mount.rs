@@ -9,9 +9,6 @@ use foreread_predictor::*;
 pub const SIZE: u64 = 100_000;
 const FETCH_TIME: Duration = Duration::from_millis(10);
 
-/// For each [`Mount::read`]. It keeps the tests short.
-const MAX_SEARCH: Duration = Duration::from_millis(500);
-
 /// What happened since it was last taken.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
@@ -37,6 +34,8 @@ pub struct Mount {
     pub now: Time,
     /// The time from one open to the next.
     pub pace: Duration,
+    /// For each [`Mount::read`]. It keeps the tests short.
+    pub max_search: Duration,
     pub is_failing: bool,
     /// Every file that the plan asked for.
     pub prefetched: HashSet<FileId>,
@@ -75,6 +74,7 @@ impl Mount {
             texts: HashMap::new(),
             in_flight: VecDeque::new(),
             search_busy_until: Time::ZERO,
+            max_search: Duration::from_millis(500),
             counts: Counts::default(),
         }
     }
@@ -246,7 +246,7 @@ impl Mount {
     pub fn drain(&mut self) {
         // Searches run on four cores.
         while self.search_busy_until <= self.now
-            && self.counts.searched < MAX_SEARCH
+            && self.counts.searched < self.max_search
             && let Some(task) = self.engine.next_task(self.now)
         {
             self.search_busy_until = self.now + task.cost() / 4;

@@ -1,11 +1,13 @@
 //! A supervisor in a process and a session of its own, out of reach of the terminal's signals.
 //!
 //! It gets the cache directory's lock as its stdin, and writes one byte to its stdout once the mount is ready.
+//! That is a socket, which the parent closes once it no longer needs the mount where it was made.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
@@ -16,7 +18,7 @@ use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_dea
 use super::mount::{inherit_launch, supervise, this_program};
 use crate::cache_dir::LOG_NAME;
 use crate::paths::shown;
-use crate::settings::Launch;
+use crate::settings::{Launch, Scope};
 
 #[derive(Args)]
 pub struct SuperviseArgs {
@@ -36,27 +38,40 @@ impl SuperviseArgs {
             ensure!(getppid() == Pid::from_raw(parent), "the command that wanted the mount has ended");
         }
         let lock = File::from(io::stdin().as_fd().try_clone_to_owned()?);
-        supervise(&launch, &lock, || drop(io::stdout().write_all(b"\n")))
+        let mut parent = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
+        supervise(&launch, &lock, || drop(parent.write_all(b"\n").and_then(|()| parent.read_exact(&mut [0]))))
     }
 }
 
 /// A mount that lasts until this is dropped, or this process dies.
-pub struct Scoped(Child);
+pub struct Scoped {
+    supervisor: Child,
+    /// While it is open, the mount stays at [`Launch::first_mountpoint`].
+    hold: Option<UnixStream>,
+}
 
 impl Scoped {
     /// Returns `None` if mounting failed. The cause has then been written to `log`.
     pub fn start(launch: &Launch, lock: File, log: Stdio) -> anyhow::Result<Option<Scoped>> {
         let mut command = this_program("supervise", launch);
         command.arg(format!("--parent={}", std::process::id()));
-        Ok(start(command, lock, log)?.map(Scoped))
+        let started = start(command, lock, log)?;
+        let is_staged = launch.in_place == Some(Scope::Job);
+        Ok(started.map(|(supervisor, hold)| Scoped { supervisor, hold: is_staged.then_some(hold) }))
+    }
+
+    /// Lets the supervisor take a job's own mount out of its namespace.
+    pub fn release_staging(&mut self) {
+        self.hold = None;
     }
 }
 
 impl Drop for Scoped {
     fn drop(&mut self) {
+        self.release_staging();
         // The child has not been waited for, so the pid is still its own.
-        let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
-        let _ = self.0.wait();
+        let _ = kill_process(Pid::from_child(&self.supervisor), Signal::TERM);
+        let _ = self.supervisor.wait();
     }
 }
 
@@ -77,12 +92,14 @@ pub fn first_error(log: &str) -> &str {
     reported.or(log.lines().last()).unwrap_or("the supervisor was killed before the mount was ready")
 }
 
-fn start(mut command: Command, lock: File, log: Stdio) -> anyhow::Result<Option<Child>> {
+fn start(mut command: Command, lock: File, log: Stdio) -> anyhow::Result<Option<(Child, UnixStream)>> {
+    let (mut socket, theirs) = UnixStream::pair()?;
     // A working directory would keep its own file system busy.
-    command.stdin(lock).stdout(Stdio::piped()).stderr(log).current_dir("/");
+    command.stdin(lock).stdout(OwnedFd::from(theirs)).stderr(log).current_dir("/");
     let mut child = command.spawn().context("cannot start the supervisor")?;
-    if child.stdout.take().is_some_and(|mut ready| ready.read_exact(&mut [0]).is_ok()) {
-        return Ok(Some(child));
+    drop(command);
+    if socket.read_exact(&mut [0]).is_ok() {
+        return Ok(Some((child, socket)));
     }
     child.wait()?;
     Ok(None)

@@ -10,7 +10,7 @@ use foreread_proto::control::{Operation, Progress};
 use foreread_proto::units::{format_count, format_size};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::lists::List;
+use super::lists::PathList;
 use super::wording::{counted, percent};
 use crate::control::client::Client;
 use crate::mount_table::{MountEntry, MountTable};
@@ -20,7 +20,7 @@ pub struct Selection {
     /// Files or directories in a mount. With --from-file, one directory that the list starts from
     #[arg(value_name = "PATH", required_unless_present = "from_file")]
     paths: Vec<PathBuf>,
-    /// Take the paths from a file, one to a line, or from stdin with -
+    /// Take the paths from a list or a manifest, or from stdin with -
     #[arg(long, value_name = "FILE")]
     from_file: Option<PathBuf>,
 }
@@ -42,37 +42,40 @@ impl WarmArgs {
 
 impl Selection {
     pub fn apply(self, operation: Operation) -> anyhow::Result<ExitCode> {
-        let mut complete = true;
-        for (mount, paths) in self.by_mount()? {
-            let bar = progress_bar()?;
-            let result = Client::connect(&mount)?.apply(operation, paths, |progress| {
-                bar.set_length(progress.files_total);
-                bar.set_position(progress.files_done);
-                bar.set_message(format_size(progress.bytes_done));
-            });
-            bar.finish_and_clear();
-            complete &= report(operation, &result?);
-        }
+        let mounts = MountTable::read()?;
+        let complete = match &self.from_file {
+            Some(file) => self.apply_to_list(operation, file, &mounts)?,
+            None => {
+                let mut complete = true;
+                for (mount, paths) in self.by_mount(&mounts)? {
+                    complete &= report(operation, &send(operation, &mount, paths)?);
+                }
+                complete
+            }
+        };
         Ok(if complete { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    fn by_mount(&self) -> anyhow::Result<Vec<(MountEntry, Vec<PathBuf>)>> {
-        let mounts = MountTable::read()?;
-        if let Some(file) = &self.from_file {
-            ensure!(
-                self.paths.len() <= 1,
-                "with --from-file, give at most the directory that the list starts from"
-            );
-            let given = self.paths.first().map(|path| mounts.find(path)).transpose()?;
-            let list = List::read(file)?;
-            let (mount, given) = match given {
-                Some((mount, path)) => (mount, Some(path)),
-                None => (list.mount(&mounts)?, None),
-            };
-            let source = Client::connect(&mount)?.status()?.source;
-            let paths = list.paths(&mount, Path::new(&source), given.as_deref())?;
-            return Ok(vec![(mount, paths)]);
+    fn apply_to_list(&self, operation: Operation, file: &Path, mounts: &MountTable) -> anyhow::Result<bool> {
+        ensure!(
+            self.paths.len() <= 1,
+            "with --from-file, give at most the directory that the list starts from"
+        );
+        let (mount, given) = self.paths.first().map(|path| mounts.find(path)).transpose()?.unzip();
+        let list = PathList::read(file, given.as_deref())?;
+        let mount = mount.map_or_else(|| list.mount(mounts), Ok)?;
+        let source = PathBuf::from(Client::connect(&mount)?.status()?.source);
+        let result = send(operation, &mount, list.paths(&mount, &source)?)?;
+        let complete = report(operation, &result);
+        if result.failures > 0
+            && let Some(missing) = list.first_missing(&mount, &source)
+        {
+            let _ = writeln!(io::stderr(), "foreread: {missing}");
         }
+        Ok(complete)
+    }
+
+    fn by_mount(&self, mounts: &MountTable) -> anyhow::Result<Vec<(MountEntry, Vec<PathBuf>)>> {
         let mut groups: Vec<(MountEntry, Vec<PathBuf>)> = Vec::new();
         for path in &self.paths {
             let (mount, path) = mounts.find(path)?;
@@ -84,6 +87,17 @@ impl Selection {
         }
         Ok(groups)
     }
+}
+
+fn send(operation: Operation, mount: &MountEntry, paths: Vec<PathBuf>) -> anyhow::Result<Progress> {
+    let bar = progress_bar()?;
+    let result = Client::connect(mount)?.apply(operation, paths, |progress| {
+        bar.set_length(progress.files_total);
+        bar.set_position(progress.files_done);
+        bar.set_message(format_size(progress.bytes_done));
+    });
+    bar.finish_and_clear();
+    result
 }
 
 /// It draws only on a terminal.

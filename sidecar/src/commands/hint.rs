@@ -1,22 +1,21 @@
 //! `foreread hint`.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::{ArgGroup, Args};
 
-use super::lists::List;
+use super::lists::{PathList, read_indices};
 use super::wording::counted;
 use crate::control::client::Client;
 use crate::mount_table::MountTable;
-use crate::paths::shown;
 use crate::steer::PathHint;
 
 #[derive(Args)]
 #[command(
     group = ArgGroup::new("hint").required(true),
-    after_help = "A FILE has one item to a line, and - is stdin. A wrong hint costs only speed."
+    after_help = "A FILE has one item to a line or is a manifest, and - is stdin. A wrong hint costs only speed."
 )]
 pub struct HintArgs {
     /// Any path in the mount. Relative paths in a list start from it
@@ -42,30 +41,28 @@ impl HintArgs {
     pub fn run(self) -> anyhow::Result<()> {
         let (mount, path) = MountTable::read()?.find(&self.path)?;
         let mut client = Client::connect(&mount)?;
-        let mut read_paths = |file: &Path| {
-            let source = client.status()?.source;
-            List::read(file)?.paths(&mount, Path::new(&source), Some(&path))
+        let Some(file) = self.list.as_ref().or(self.order.as_ref()) else {
+            let hint = match &self.indices {
+                Some(file) => PathHint::Indices { len: self.len, indices: read_indices(file)? },
+                None => PathHint::Seed(self.seed.unwrap_or_default()),
+            };
+            return client.hint(hint).map(drop);
         };
-        let hint = match (&self.list, &self.order, &self.indices) {
-            (Some(file), ..) => PathHint::List(read_paths(file)?),
-            (_, Some(file), _) => PathHint::Order(read_paths(file)?),
-            (.., Some(file)) => PathHint::Indices { len: self.len, indices: List::read(file)?.indices()? },
-            _ => PathHint::Seed(self.seed.unwrap_or_default()),
-        };
-        let (listed, first) = match &hint {
-            PathHint::List(paths) | PathHint::Order(paths) => (paths.len() as u64, paths.first().cloned()),
-            _ => (0, None),
-        };
-        let missing = client.hint(hint)?;
-        if let Some(first) = first.filter(|_| missing > 0) {
+        let (list, source) = (PathList::read(file, Some(&path))?, PathBuf::from(client.status()?.source));
+        let paths = list.paths(&mount, &source)?;
+        let listed = paths.len() as u64;
+        let missing =
+            client.hint(if self.list.is_some() { PathHint::List(paths) } else { PathHint::Order(paths) })?;
+        if missing > 0 {
+            let first =
+                list.first_missing(&mount, &source).map(|first| format!("; {first}")).unwrap_or_default();
             ensure!(
                 missing < listed,
-                "none of the paths is in the mount, where the first would be {}; check where the list starts from",
-                shown(&first)
+                "none of the paths is a file in the mount{first}; check where the list starts from"
             );
             let _ = writeln!(
                 io::stderr(),
-                "foreread: {} of {listed} not found in the mount",
+                "foreread: {} of {listed} not found in the mount{first}",
                 counted(missing, "path")
             );
         }

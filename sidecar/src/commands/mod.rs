@@ -2,15 +2,19 @@
 //! which panics on a closed pipe.
 
 mod background;
+mod bypass;
 mod doctor;
 mod files;
 mod hint;
+mod job_monitor;
 mod lists;
 mod mount;
 mod run;
 mod status;
+mod suggest;
 mod top;
 mod unmount;
+mod verdict;
 mod wording;
 
 use std::io::{self, Write};
@@ -38,9 +42,9 @@ struct Cli {
 enum Command {
     /// Time a shuffled job on an emulated NAS, with and without foreread
     Demo,
-    /// Mount SOURCE at MOUNTPOINT, until SIGTERM or SIGINT
+    /// Mount SOURCE in place or at MOUNTPOINT, until SIGTERM or SIGINT
     Mount(mount::MountArgs),
-    /// Mount, run a command, print a summary and unmount
+    /// Run a command with SOURCE cached at its own path, and say how it went
     Run(run::RunArgs),
     /// Unmount, and wait until the cache directory is free
     Unmount(unmount::UnmountArgs),
@@ -92,6 +96,10 @@ pub fn main() -> anyhow::Result<ExitCode> {
         Ok(cli) => cli,
         Err(error) if error.kind() == ErrorKind::ValueValidation => {
             let _ = writeln!(io::stderr(), "foreread: {}", first_line(&error));
+            return Ok(USAGE.into());
+        }
+        Err(error) if error.use_stderr() && run::lacks_separator(std::env::args_os()) => {
+            let _ = writeln!(io::stderr(), "foreread: {}", run::NO_SEPARATOR);
             return Ok(USAGE.into());
         }
         Err(error) => error.exit(),

@@ -9,39 +9,25 @@ use clap::Args;
 use foreread_proto::units::format_size;
 use sd_notify::NotifyState;
 
-use super::{background, wording};
+use super::{background, verdict, wording};
+use crate::control::report::Report;
 use crate::paths::shown;
-use crate::settings::{Launch, Options};
+use crate::settings::{Launch, Options, Place, Scope};
+use crate::steer::Snapshot;
 use crate::{control, mount, preflight};
 
 pub const SETTINGS_HELP: &str = "Each option is also a variable (FOREREAD_CACHE_SIZE=50G) and a key of the config \
     file (cache-size = \"50G\"). A flag wins over a variable, and a variable over the file.";
 
-/// What `mount` and `run` share.
-#[derive(Args)]
-pub struct Target {
-    /// The slow directory, usually on a NAS mount
-    source: PathBuf,
-    /// An empty or new directory, where the job will read
-    mountpoint: PathBuf,
-    #[command(flatten)]
-    options: Options,
-}
-
-impl Target {
-    /// Returns the checked settings, and the lock on the cache directory.
-    pub fn prepare(self) -> anyhow::Result<(Launch, File)> {
-        let launch = Launch::resolve(&self.source, &self.mountpoint, self.options)?;
-        let lock = preflight::prepare(&launch)?;
-        Ok((launch, lock))
-    }
-}
-
 #[derive(Args)]
 #[command(after_help = SETTINGS_HELP)]
 pub struct MountArgs {
+    /// The slow directory, usually on a NAS mount
+    source: PathBuf,
+    /// An empty or new directory, where jobs will read [default: SOURCE itself, which needs root]
+    mountpoint: Option<PathBuf>,
     #[command(flatten)]
-    target: Target,
+    options: Options,
     /// Return once the mount is ready, and log to foreread.log in the cache directory
     #[arg(long)]
     daemon: bool,
@@ -49,7 +35,9 @@ pub struct MountArgs {
 
 impl MountArgs {
     pub fn run(self) -> anyhow::Result<()> {
-        let (launch, lock) = self.target.prepare()?;
+        let place = self.mountpoint.as_deref().map_or(Place::OverSource(Scope::Machine), Place::At);
+        let launch = Launch::resolve(&self.source, place, self.options)?;
+        let lock = preflight::prepare(&launch)?;
         if self.daemon {
             return background::start_daemon(&launch, lock);
         }
@@ -70,11 +58,14 @@ pub fn supervise(launch: &Launch, lock: &File, on_ready: impl FnOnce()) -> anyho
         command
     };
     let config = &launch.config;
-    mount::supervise(config, &server, || {
+    let place = match launch.in_place {
+        Some(_) => "in place".to_owned(),
+        None => format!("at {}", shown(&config.mountpoint)),
+    };
+    mount::supervise(launch, &server, || {
         tracing::info!(
-            "mounted {} at {}, with up to {} of cache in {}",
+            "mounted {} {place}, with up to {} of cache in {}",
             shown(&config.source),
-            shown(&config.mountpoint),
             format_size(config.cache_size),
             shown(&config.cache_dir)
         );
@@ -84,10 +75,15 @@ pub fn supervise(launch: &Launch, lock: &File, on_ready: impl FnOnce()) -> anyho
 
 pub fn serve() -> anyhow::Result<()> {
     let launch = inherit_launch()?;
-    let summarise = |last| {
-        for line in wording::summary(&control::status::describe(&launch.config, &last)) {
-            tracing::info!("{line}");
+    let summarise = |last: Snapshot| {
+        if !launch.logs_summary {
+            return;
         }
+        let report = Report::new(&launch.config, &last);
+        let status = &report.status;
+        tracing::info!("unmounted {} after {}", status.mountpoint, wording::seconds(status.uptime_seconds));
+        tracing::info!("source: {}; cache: {}", wording::traffic(status), wording::cache(status));
+        verdict::summary(&report).iter().for_each(|line| tracing::info!("{line}"));
     };
     mount::serve(&launch.config, |steer| control::start(&launch, steer), summarise)
 }

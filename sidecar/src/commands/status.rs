@@ -4,10 +4,10 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
-use foreread_proto::control::Status;
 
-use super::wording;
+use super::{verdict, wording};
 use crate::control::client::Client;
+use crate::control::report::Report;
 use crate::mount_table::MountTable;
 
 #[derive(Args)]
@@ -22,21 +22,22 @@ pub struct StatusArgs {
 impl StatusArgs {
     pub fn run(self) -> anyhow::Result<()> {
         let (mount, _) = MountTable::read()?.find(&self.mountpoint)?;
-        let status = Client::connect(&mount)?.status()?;
+        let report = Client::connect(&mount)?.report()?;
         let mut out = io::stdout().lock();
         match self.json {
-            true => writeln!(out, "{}", serde_json::to_string_pretty(&status)?)?,
-            false => write_text(&mut out, &status)?,
+            true => writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?,
+            false => write_text(&mut out, &report)?,
         }
         Ok(())
     }
 }
 
-fn write_text(out: &mut impl Write, status: &Status) -> io::Result<()> {
+fn write_text(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let status = &report.status;
     let passthrough = if status.passthrough { "on" } else { "off" };
     let mut row = |label: &str, text: &str| writeln!(out, "{label:<8} {text}");
     row("Mount", &format!("{}, passthrough {passthrough}", wording::heading(status)))?;
-    row("Reads", &wording::reads(status))?;
+    verdict::figures(report).into_iter().try_for_each(|(label, text)| row(label, &text))?;
     row("Source", &wording::source(status))?;
     row("Cache", &format!("{}, in {}", wording::cache(status), status.cache_dir))?;
     row("Memory", &wording::memory(status))?;
@@ -44,7 +45,9 @@ fn write_text(out: &mut impl Write, status: &Status) -> io::Result<()> {
         row("Job", &wording::dataset(stream))?;
         row("", &stream.sentence)?;
         row("", &wording::epoch(stream))?;
-        wording::why_slow(stream).map_or(Ok(()), |advice| row("Slow", advice))?;
+        wording::earlier_epochs(report, stream).map_or(Ok(()), |text| row("", &text))?;
+        wording::why_slow(status, stream).map_or(Ok(()), |advice| row("Slow", advice))?;
     }
-    wording::remarks(status).into_iter().try_for_each(|(label, text)| row(label, text))
+    wording::remarks(status).into_iter().try_for_each(|(label, text)| row(label, text))?;
+    verdict::advice(report).map_or(Ok(()), |advice| row("Advice", advice))
 }

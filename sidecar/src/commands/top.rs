@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use foreread_proto::control::{Status, Stream};
+use foreread_proto::control::Stream;
 use foreread_proto::units::format_count;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
 use ratatui::layout::{Constraint, Layout};
@@ -17,8 +17,10 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use ratatui::{DefaultTerminal, Frame};
 
-use super::wording;
+use super::{verdict, wording};
+use crate::cache_dir;
 use crate::control::client::Client;
+use crate::control::report::Report;
 use crate::mount_table::{MountEntry, MountTable};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -50,10 +52,10 @@ impl TopArgs {
 fn watch(terminal: &mut DefaultTerminal, mount: &MountEntry, stop: &AtomicBool) -> anyhow::Result<()> {
     let mut view = View::default();
     while !stop.load(Ordering::Relaxed) {
-        ensure!(MountTable::read()?.at(&mount.point).is_some(), "the mount has ended");
+        ensure!(cache_dir::is_locked(mount.cache_dir()), "the mount has ended");
         // A fresh connection each time rides through a restart of the server.
-        let status = || Client::connect(mount)?.status();
-        view.status = status().or_else(|_| status())?;
+        let report = || Client::connect(mount)?.report();
+        view.report = report().or_else(|_| report())?;
         terminal.draw(|frame| view.draw(frame))?;
         if !event::poll(REFRESH)? {
             continue;
@@ -72,30 +74,34 @@ fn watch(terminal: &mut DefaultTerminal, mount: &MountEntry, stop: &AtomicBool) 
 
 #[derive(Default)]
 struct View {
-    status: Status,
+    report: Report,
     first_job: usize,
 }
 
 impl View {
     fn draw(&mut self, frame: &mut Frame) {
-        let status = &self.status;
+        let (report, status) = (&self.report, &self.report.status);
         self.first_job = self.first_job.min(status.streams.len().saturating_sub(1));
-        let overview = overview(status);
+        let overview = overview(report);
         let hottest: Vec<Line> = (status.hottest.iter().take(HOTTEST_ROWS))
             .map(|file| format!("{:>8} {}", format_count(file.opens), file.path).into())
             .collect();
-        let [top, middle, bottom] = Layout::vertical([
-            Constraint::Length(overview.len() as u16),
-            Constraint::Fill(1),
-            Constraint::Length((hottest.len() as u16 + 1).min(frame.area().height / 4)),
-        ])
-        .areas(frame.area());
-
         let mut jobs: Vec<Line> = wording::remarks(status).into_iter().map(remark).collect();
-        jobs.extend(status.streams.iter().skip(self.first_job).flat_map(job));
+        jobs.extend(verdict::advice(report).map(|advice| remark(("Advice", advice))));
+        jobs.extend(status.streams.iter().skip(self.first_job).flat_map(|stream| job(report, stream)));
         if status.streams.is_empty() {
             jobs.push("No job is reading.".dim().into());
         }
+
+        // The most opened files get only the rows that the jobs leave. Each section has a row for its title.
+        let spare = usize::from(frame.area().height).saturating_sub(overview.len() + jobs.len() + 1);
+        let [top, middle, bottom] = Layout::vertical([
+            Constraint::Length(overview.len() as u16),
+            Constraint::Fill(1),
+            Constraint::Length((hottest.len() + 1).min(spare) as u16),
+        ])
+        .areas(frame.area());
+
         let section = |title: String| Block::new().borders(Borders::TOP).title(title.bold());
         let keys = Line::from(" ↑↓ scroll, q quits").right_aligned();
         let jobs_block = section(format!("Jobs: {} ", status.streams.len())).title(keys);
@@ -105,27 +111,30 @@ impl View {
     }
 }
 
-fn overview(status: &Status) -> Vec<Line<'static>> {
+fn overview(report: &Report) -> Vec<Line<'static>> {
+    let status = &report.status;
     let plan = status.plan.clone().unwrap_or_default();
-    let label = |text: &str| format!("{text:<7}").bold();
+    let label = |text: &str| format!("{text:<9}").bold();
     let fill = |used: u64, size: u64| bar(used as f64 / size.max(1) as f64);
-    vec![
-        label("Mount") + wording::heading(status).into(),
-        label("Reads") + wording::reads(status).into(),
+    let mut lines = vec![label("Mount") + wording::heading(status).into()];
+    lines.extend(verdict::figures(report).into_iter().map(|(name, text)| label(name) + text.into()));
+    lines.extend([
         label("Source") + wording::source(status).into(),
         label("Cache") + fill(plan.disk_bytes, status.cache_size) + Span::raw(wording::cache(status)),
         label("Memory") + fill(plan.memory_bytes, status.memory) + Span::raw(wording::memory(status)),
-    ]
+    ]);
+    lines
 }
 
-fn job(stream: &Stream) -> Vec<Line<'_>> {
+fn job<'a>(report: &Report, stream: &'a Stream) -> Vec<Line<'a>> {
     let colour = if stream.locked_at_seconds.is_some() { Color::Green } else { Color::Reset };
     let mut lines = vec![
         wording::dataset(stream).bold().into(),
         stream.sentence.as_str().fg(colour).into(),
         stream.progress.map(bar).unwrap_or_default() + wording::epoch(stream).into(),
     ];
-    lines.extend(wording::why_slow(stream).map(|advice| remark(("Slow", advice))));
+    lines.extend(wording::earlier_epochs(report, stream).map(Line::from));
+    lines.extend(wording::why_slow(&report.status, stream).map(|advice| remark(("Slow", advice))));
     lines.push(Line::default());
     lines
 }
@@ -133,7 +142,7 @@ fn job(stream: &Stream) -> Vec<Line<'_>> {
 fn remark((label, text): (&str, &str)) -> Line<'static> {
     let colour = match label {
         "Problem" => Color::Red,
-        "Slow" => Color::Yellow,
+        "Slow" | "Advice" => Color::Yellow,
         _ => Color::Reset,
     };
     format!("{label}: {text}").fg(colour).into()
@@ -146,7 +155,7 @@ fn bar(share: f64) -> Span<'static> {
 
 #[cfg(test)]
 mod tests {
-    use foreread_proto::control::HotFile;
+    use foreread_proto::control::{HotFile, Status, Usage};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
@@ -164,10 +173,13 @@ mod tests {
             streams: vec![stream("coco", "bandwidth"), stream("faces", "cache_too_small")],
             problems: vec!["the cache disk is full".into()],
             hottest: vec![HotFile { path: "labels.csv".into(), opens: 1234 }; 10],
+            uptime_seconds: 60.0,
             ..Status::default()
         };
+        let usage = Usage { write_wait_seconds: 30.0, ..Usage::default() };
+        let report = Report { status, usage: Some(usage) };
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
-        terminal.draw(|frame| View { status, first_job: 0 }.draw(frame)).unwrap();
+        terminal.draw(|frame| View { report, first_job: 0 }.draw(frame)).unwrap();
         terminal.backend().to_string()
     }
 
@@ -179,6 +191,12 @@ mod tests {
         {
             assert!(screen.contains(text), "no {text} in\n{screen}");
         }
+    }
+
+    #[test]
+    fn the_verdict_is_on_the_screen() {
+        let screen = screen(80, 24);
+        assert!(screen.contains("30 s for writes") && screen.contains("Advice: each write"), "{screen}");
     }
 
     #[test]

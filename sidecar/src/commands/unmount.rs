@@ -24,19 +24,24 @@ pub struct UnmountArgs {
 
 impl UnmountArgs {
     pub fn run(self) -> anyhow::Result<()> {
-        let (entry, path) = MountTable::read()?.find(&self.mountpoint)?;
+        let mounts = MountTable::read()?;
+        let (entry, path) = mounts.find(&self.mountpoint)?;
         let point = shown(&entry.point);
+        ensure!(
+            mounts.at(&entry.point) == Some(&entry),
+            "the mount at {point} is in a job's own namespace; stop the job, and the mount ends with it"
+        );
         ensure!(path == entry.point, "{} is inside a mount; name its mount point, {point}", shown(&path));
         mount::detach(&entry.point, self.lazy)?;
         let deadline = Instant::now() + PATIENCE;
         while !self.lazy && cache_dir::is_locked(entry.cache_dir()) {
             // The lock is rightly held if the mount is bound elsewhere too, or a new mount has taken it.
-            if MountTable::read()?.foreread_mounts().any(|other| other.cache_dir() == entry.cache_dir()) {
+            if MountTable::read()?.with_cache(entry.cache_dir()).is_some() {
                 break;
             }
             ensure!(
                 Instant::now() < deadline,
-                "{point} is unmounted, but its server still holds {}; stop any container that has the mount, \
+                "{point} is unmounted, but its server still holds {}; stop any container or `foreread run` that has the mount, \
                  or if the source hangs, wait until it answers",
                 shown(entry.cache_dir())
             );

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use foreread_proto::control::{Status, Stream};
+use foreread_proto::control::{Status, Stream, StreamUsage};
 use foreread_proto::units::{format_count, format_duration, format_rate, format_size};
 
+use crate::control::report::Report;
 use crate::control::status::{CAUSES, LIMIT};
 
 pub fn seconds(seconds: f64) -> String {
@@ -25,15 +26,20 @@ pub fn counted(count: u64, noun: &str) -> String {
 }
 
 pub fn heading(status: &Status) -> String {
-    let mut text =
-        format!("{} from {}, up {}", status.mountpoint, status.source, seconds(status.uptime_seconds));
+    let place = if status.mountpoint == status.source {
+        "in place".into()
+    } else {
+        format!("from {}", status.source)
+    };
+    let mut text = format!("{} {place}, up {}", status.mountpoint, seconds(status.uptime_seconds));
     if status.restarts > 0 {
         text += &format!(", {}", counted(status.restarts.into(), "restart"));
     }
     text
 }
 
-pub fn reads(status: &Status) -> String {
+/// All that a server of an older version can say of its reads.
+pub fn opens(status: &Status) -> String {
     let totals = status.totals.unwrap_or_default();
     format!(
         "{}, {} hits, {} late, readers stalled {}",
@@ -54,7 +60,7 @@ pub fn source(status: &Status) -> String {
     )
 }
 
-fn traffic(status: &Status) -> String {
+pub fn traffic(status: &Status) -> String {
     let totals = status.totals.unwrap_or_default();
     let mut text = format!("{} read", format_size(totals.source_bytes_read));
     if totals.source_bytes_written > 0 {
@@ -94,10 +100,22 @@ pub fn epoch(stream: &Stream) -> String {
     )
 }
 
-pub fn why_slow(stream: &Stream) -> Option<&str> {
+pub fn all_epochs(usage: &StreamUsage) -> String {
+    let [hits, predicted] = [usage.hits, usage.predicted].map(|count| percent(count, usage.opens));
+    format!("{hits} hits, {predicted} predicted, stalled {}", seconds(usage.stalled_seconds))
+}
+
+/// The line that keeps a good last epoch, such as a validation pass, from speaking for the run.
+pub fn earlier_epochs(report: &Report, stream: &Stream) -> Option<String> {
+    let usage =
+        report.usage_of(stream).filter(|usage| usage.opens > stream.epoch.unwrap_or_default().opens)?;
+    Some(format!("all epochs: {}", all_epochs(usage)))
+}
+
+pub fn why_slow<'a>(status: &Status, stream: &'a Stream) -> Option<&'a str> {
     let name = stream.bottleneck.as_deref()?;
     // A newer server may know more causes.
-    Some(CAUSES.iter().find(|cause| cause.name == name).map_or(name, |cause| cause.advice))
+    Some(CAUSES.iter().find(|cause| cause.name == name).map_or(name, |cause| cause.advice_for(status)))
 }
 
 /// What needs attention in the mount as a whole, each with a label.
@@ -111,18 +129,4 @@ pub fn remarks(status: &Status) -> Vec<(&'static str, &str)> {
     }
     remarks.extend(status.plan.iter().flat_map(|plan| &plan.notes).map(|text| ("Note", text.as_str())));
     remarks
-}
-
-pub fn summary(status: &Status) -> Vec<String> {
-    let mut lines = vec![
-        format!("unmounted {} after {}", status.mountpoint, seconds(status.uptime_seconds)),
-        format!("reads: {}", reads(status)),
-        format!("source: {}; cache: {}", traffic(status), cache(status)),
-    ];
-    for stream in &status.streams {
-        lines.push(format!("{}: {}", dataset(stream), stream.sentence));
-        lines.extend(why_slow(stream).map(|advice| format!("slow: {advice}")));
-    }
-    lines.extend(status.problems.iter().map(|text| format!("problem: {text}")));
-    lines
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use foreread_proto::control::control_client::ControlClient;
 use foreread_proto::control::hint_request::Hint;
+use foreread_proto::control::reports_client::ReportsClient;
 use foreread_proto::control::{self as api, MAX_MESSAGE_BYTES, Operation};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
@@ -15,6 +16,7 @@ use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::transport::{Channel, Endpoint};
 
+use super::report::Report;
 use super::socket;
 use super::status::terminal_safe;
 use crate::cache_dir;
@@ -31,6 +33,7 @@ const INDICES_IN_A_MESSAGE: usize = 1 << 16;
 
 pub struct Client {
     control: ControlClient<Channel>,
+    reports: ReportsClient<Channel>,
     runtime: Runtime,
 }
 
@@ -47,14 +50,31 @@ impl Client {
         let channel = runtime
             .block_on(endpoint.connect_with_connector(connector))
             .map_err(|error| unreachable_mount(mount, &error.into()))?;
-        Ok(Client { control: ControlClient::new(channel), runtime })
+        Ok(Client {
+            control: ControlClient::new(channel.clone()),
+            reports: ReportsClient::new(channel),
+            runtime,
+        })
     }
 
     pub fn status(&mut self) -> anyhow::Result<api::Status> {
-        let call = async { timeout(PATIENCE, self.control.get_status(api::StatusRequest {})).await };
-        let reply = self.runtime.block_on(call);
-        let reply = reply.map_err(|_| anyhow!("the mount's server does not answer; see its log"))?;
-        Ok(reply.map_err(refusal)?.into_inner())
+        answer(&self.runtime, self.control.get_status(api::StatusRequest {}))?.map_err(refusal)
+    }
+
+    pub fn report(&mut self) -> anyhow::Result<Report> {
+        match answer(&self.runtime, self.reports.get_report(api::StatusRequest {}))? {
+            // The mount was made before an upgrade.
+            Err(status) if status.code() == tonic::Code::Unimplemented => {
+                Ok(Report { status: self.status()?, usage: None })
+            }
+            Err(status) => Err(refusal(status)),
+            Ok(api::Report { status, usage }) => Ok(Report { status: status.unwrap_or_default(), usage }),
+        }
+    }
+
+    pub fn note_bypass(&mut self, file: &Path) -> anyhow::Result<()> {
+        let bypass = api::Bypass { path: file.to_owned().into_os_string().into_vec() };
+        answer(&self.runtime, self.reports.note_bypass(bypass))?.map(drop).map_err(refusal)
     }
 
     pub fn apply(
@@ -97,6 +117,17 @@ impl Client {
         let reply = self.runtime.block_on(self.control.hint(tokio_stream::iter(messages)));
         Ok(reply.map_err(refusal)?.into_inner().not_found)
     }
+}
+
+/// For a call that never waits for the source.
+fn answer<T>(
+    runtime: &Runtime,
+    call: impl Future<Output = tonic::Result<tonic::Response<T>>>,
+) -> anyhow::Result<tonic::Result<T>> {
+    let reply = runtime.block_on(async { timeout(PATIENCE, call).await });
+    Ok(reply
+        .map_err(|_| anyhow!("the mount's server does not answer; see its log"))?
+        .map(tonic::Response::into_inner))
 }
 
 fn path_batches(paths: Vec<PathBuf>) -> impl Iterator<Item = Vec<Vec<u8>>> {

@@ -1,4 +1,5 @@
-//! Prometheus metrics, made from the mount's status at each scrape. The only label has four values.
+//! Serves the Prometheus metrics. Counters are recorded where things happen; a scrape adds the gauges and the
+//! predictor's own totals, from the mount's status. The only label has four values.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,14 +9,14 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
-use metrics::{counter, describe_counter, describe_gauge, gauge};
-use metrics_exporter_prometheus::PrometheusBuilder;
+use metrics::{describe_gauge, gauge};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::socket::ACCEPT_PAUSE;
 use super::status::{CAUSES, Observer};
+use crate::counters::{RECORDER, exported};
 
 /// Scrapers must not use up the descriptors that reads need.
 const CONNECTIONS_AT_ONCE: usize = 8;
@@ -53,43 +54,12 @@ async fn answer(request: Request<Incoming>, observer: Arc<Observer>) -> anyhow::
 }
 
 fn render(status: &Status) -> String {
-    let recorder = PrometheusBuilder::new().build_recorder();
-    metrics::with_local_recorder(&recorder, || {
-        record_counters(status);
-        record_gauges(status);
-    });
-    recorder.handle().render()
-}
-
-#[rustfmt::skip]
-fn record_counters(status: &Status) {
-    let totals = status.totals.unwrap_or_default();
     let plan = status.plan.clone().unwrap_or_default();
-    // The `metrics` crate counts in whole numbers, for which seconds are too coarse.
-    let micros = |seconds: f64| (seconds * 1e6) as u64;
-    for (name, value, help) in [
-        ("opens", totals.opens, "Files opened for reading."),
-        ("hits", totals.hits, "Opens that found the file in the cache."),
-        ("late_opens", totals.late, "Opens that joined a fetch in flight."),
-        ("passthrough_opens", totals.passthrough_opens, "Opens whose reads the kernel served."),
-        ("stalled_microseconds", micros(totals.stalled_seconds), "Time that readers waited for the source."),
-        ("throttled_microseconds", micros(totals.throttled_seconds), "Time that traffic waited for a limit."),
-        ("source_operations", totals.source_operations, "Operations on the source."),
-        ("source_errors", totals.source_errors, "Operations on the source that failed."),
-        ("source_read_bytes", totals.source_bytes_read, "Bytes read from the source."),
-        ("source_written_bytes", totals.source_bytes_written, "Bytes written to the source."),
-        ("cache_written_bytes", totals.cache_bytes_written, "Bytes written to the cache disk."),
-        ("evictions", totals.evictions, "Files evicted."),
-        ("cache_faults", totals.cache_faults, "Cached copies found damaged or missing, and failed fills."),
-        ("prefetched_files", plan.prefetched, "Files fetched ahead of their readers."),
-        ("wasted_files", plan.wasted, "Files prefetched, and evicted unread."),
-        ("trace_dropped_events", totals.trace_events_dropped, "Events missing from the trace."),
-        ("restarts", status.restarts.into(), "Times that the supervisor restarted the server."),
-    ] {
-        let name = format!("foreread_{name}_total");
-        describe_counter!(name.clone(), help);
-        counter!(name).absolute(value);
-    }
+    exported("prefetched_files", "Files fetched ahead of their readers.").absolute(plan.prefetched);
+    exported("wasted_files", "Files prefetched, and evicted unread.").absolute(plan.wasted);
+    exported("restarts", "Times that the supervisor restarted the server.").absolute(status.restarts.into());
+    metrics::with_local_recorder(&*RECORDER, || record_gauges(status));
+    RECORDER.handle().render()
 }
 
 #[rustfmt::skip]
@@ -133,6 +103,11 @@ mod tests {
 
     use super::*;
 
+    fn scrape() -> String {
+        let _registered = crate::counters::Counters::default();
+        render(&Status::default())
+    }
+
     fn names_in(text: &str) -> BTreeSet<String> {
         let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         words.filter(|word| word.starts_with("foreread_")).map(String::from).collect()
@@ -140,7 +115,7 @@ mod tests {
 
     #[test]
     fn the_dashboard_queries_only_metrics_that_exist_and_rates_only_counters() {
-        let exported = render(&Status::default());
+        let exported = scrape();
         let dashboard: serde_json::Value =
             serde_json::from_str(include_str!("../../../deploy/grafana-dashboard.json")).unwrap();
         let panels = dashboard["panels"].as_array().unwrap();
@@ -157,6 +132,6 @@ mod tests {
 
     #[test]
     fn the_manual_lists_every_metric() {
-        assert_eq!(names_in(include_str!("../../../docs/metrics.md")), names_in(&render(&Status::default())));
+        assert_eq!(names_in(include_str!("../../../docs/metrics.md")), names_in(&scrape()));
     }
 }

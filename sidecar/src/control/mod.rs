@@ -5,6 +5,7 @@
 
 pub mod client;
 mod metrics;
+pub mod report;
 mod service;
 mod socket;
 pub mod status;
@@ -14,6 +15,7 @@ use std::thread;
 
 use anyhow::Context;
 use foreread_proto::control::control_server::ControlServer;
+use foreread_proto::control::reports_server::ReportsServer;
 use foreread_proto::control::{DESCRIPTORS, MAX_MESSAGE_BYTES};
 use tokio::runtime::{Builder, Runtime};
 
@@ -26,7 +28,12 @@ use crate::steer::Steer;
 /// Returns once the socket accepts connections. It serves until the process ends.
 pub fn start(launch: &Launch, steer: Arc<dyn Steer>) -> anyhow::Result<()> {
     let complaint = reload::follow(launch, steer.clone());
-    let observer = Arc::new(Observer { config: launch.config.clone(), steer: steer.clone(), complaint });
+    let observer = Arc::new(Observer {
+        config: launch.config.clone(),
+        steer: steer.clone(),
+        complaint,
+        bypass: Default::default(),
+    });
     let runtime = runtime()?;
     let cache_dir = &launch.config.cache_dir;
     runtime.block_on(async {
@@ -39,9 +46,11 @@ pub fn start(launch: &Launch, steer: Arc<dyn Steer>) -> anyhow::Result<()> {
                 .register_encoded_file_descriptor_set(DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let control = ControlServer::new(Service::new(observer.clone(), steer));
+        let service = Service::new(observer.clone(), steer);
+        let control = ControlServer::new(service.clone());
         let server = tonic::transport::Server::builder()
             .add_service(control.max_decoding_message_size(MAX_MESSAGE_BYTES))
+            .add_service(ReportsServer::new(service))
             .add_service(health)
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);

@@ -1,12 +1,14 @@
-//! The `Control` service: it gathers and checks a request, then calls [`Steer`] on a thread that may wait.
+//! The gRPC services. Each gathers and checks a request, then calls [`Steer`] on a thread that may wait.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use foreread_proto::control::control_server::Control;
 use foreread_proto::control::hint_request::Hint;
+use foreread_proto::control::reports_server::Reports;
 use foreread_proto::control::{self as api, MAX_ITEMS, MAX_PATH_BYTES, Operation};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::spawn_blocking;
@@ -14,6 +16,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::report::Report;
 use super::status::{Observer, terminal_safe};
 use crate::paths::{shown, stays_below};
 use crate::steer::{FileOperation, PathHint, Peer, Progress, Steer};
@@ -21,6 +24,7 @@ use crate::steer::{FileOperation, PathHint, Peer, Progress, Steer};
 /// Each call holds a thread and its paths. Eight ranks that hint at once still fit; more wait their turn.
 const CALLS_AT_ONCE: usize = 8;
 
+#[derive(Clone)]
 pub struct Service {
     observer: Arc<Observer>,
     steer: Arc<dyn Steer>,
@@ -56,7 +60,7 @@ impl Control for Service {
         spawn_blocking(move || {
             let paths: Vec<&Path> = paths.iter().map(PathBuf::as_path).collect();
             // A slow caller misses reports rather than slows the work.
-            let result = steer.apply(peer, operation, &paths, &mut |so_far| {
+            let result = apply_and_count(&*steer, peer, operation, &paths, &mut |so_far| {
                 if let Ok(slot) = sender.try_reserve() {
                     slot.send(Ok(progress(so_far)));
                 }
@@ -82,6 +86,41 @@ impl Control for Service {
         });
         Ok(Response::new(api::HintReply { not_found: outcome.await.map_err(internal)?? }))
     }
+}
+
+#[tonic::async_trait]
+impl Reports for Service {
+    async fn get_report(&self, _: Request<api::StatusRequest>) -> Result<Response<api::Report>, Status> {
+        let Report { status, usage } = self.observer.clone().report().await.map_err(internal)?;
+        Ok(Response::new(api::Report { status: Some(status), usage }))
+    }
+
+    async fn note_bypass(&self, request: Request<api::Bypass>) -> Result<Response<api::BypassReply>, Status> {
+        let path = request.into_inner().path;
+        if path.len() >= libc::PATH_MAX as usize || !path.starts_with(b"/") {
+            return Err(Status::invalid_argument("give an absolute path, shorter than PATH_MAX"));
+        }
+        *self.observer.bypass.lock() = Some((OsString::from_vec(path).into(), Instant::now()));
+        Ok(Response::new(api::BypassReply {}))
+    }
+}
+
+/// A file counts as cached when its turn ends, but the later files of a warm-up may evict it.
+fn apply_and_count(
+    steer: &dyn Steer,
+    peer: Peer,
+    operation: FileOperation,
+    paths: &[&Path],
+    report: &mut dyn FnMut(&Progress) -> bool,
+) -> Progress {
+    let evictions = || (operation == FileOperation::Warm).then(|| steer.snapshot().totals.evictions);
+    let before = evictions();
+    let mut result = steer.apply(peer, operation, paths, report);
+    if evictions() != before && report(&result) {
+        let left = steer.apply(peer, FileOperation::Check, paths, &mut |_| report(&result));
+        (result.files_cached, result.bytes_cached) = (left.files_cached, left.bytes_cached);
+    }
+    result
 }
 
 async fn take_turn(turns: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, Status> {

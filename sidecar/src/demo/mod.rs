@@ -83,7 +83,7 @@ pub fn run() -> anyhow::Result<()> {
         "\nThe cold epoch ran {:.1} times as fast as on the NAS.",
         bare.div_duration_f64(times[0])
     )?;
-    Ok(writeln!(out, "On your own data: foreread run SOURCE MOUNTPOINT -- python train.py")?)
+    Ok(writeln!(out, "On your own data: foreread run /mnt/nas -- python train.py")?)
 }
 
 fn introduce() -> io::Result<()> {

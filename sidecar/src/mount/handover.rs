@@ -27,19 +27,19 @@ pub struct Handover {
 impl Handover {
     pub fn new(connection: Connection) -> io::Result<Handover> {
         let journal = |name| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
-        let locker =
+        let fd_store =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?.into();
         let inheritance = Inheritance {
             name_journal: journal("names")?,
             handle_journal: journal("handles")?,
-            locker,
+            fd_store,
             restarts: 0,
         };
         Ok(Handover { connection, inheritance })
     }
 
     pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
-        let Inheritance { name_journal, handle_journal, locker: [inlet, outlet], restarts } =
+        let Inheritance { name_journal, handle_journal, fd_store: [inlet, outlet], restarts } =
             &self.inheritance;
         let descriptors = [
             self.connection.device.as_fd(),
@@ -62,7 +62,7 @@ impl Handover {
             inheritance: Inheritance {
                 name_journal: next()?.into(),
                 handle_journal: next()?.into(),
-                locker: [next()?, next()?],
+                fd_store: [next()?, next()?],
                 restarts: restarts as u32,
             },
         })

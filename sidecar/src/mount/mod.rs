@@ -4,9 +4,11 @@
 //! one that died, readers only wait.
 
 mod handover;
+pub mod namespace;
 mod server;
 mod supervisor;
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -19,7 +21,7 @@ pub use supervisor::supervise;
 
 use crate::paths::shown;
 
-/// Unmounts directly where the process may, and otherwise through `fusermount3`.
+/// Unmounts directly where the process may, and otherwise through FUSE's set-user-id helper.
 pub fn detach(point: &Path, lazy: bool) -> anyhow::Result<()> {
     let name = shown(point);
     let busy = format!("{name} is in use; stop the programs that use it, or give --lazy");
@@ -30,12 +32,23 @@ pub fn detach(point: &Path, lazy: bool) -> anyhow::Result<()> {
         Err(Errno::BUSY) => bail!(busy),
         Err(errno) => bail!("cannot unmount {name}: {errno}; check that it is mounted"),
     }
-    let mut helper = Command::new("fusermount3");
-    helper.arg(if lazy { "-uz" } else { "-u" }).arg("--").arg(point).env("LC_ALL", "C").stdin(Stdio::null());
-    let output =
-        helper.output().with_context(|| format!("cannot unmount {name}; install fuse3, or run as root"))?;
+    let run = |helper| {
+        let mut command = Command::new(helper);
+        command.arg(if lazy { "-uz" } else { "-u" }).arg("--").arg(point);
+        command.env("LC_ALL", "C").stdin(Stdio::null()).output().ok()
+    };
+    let output = helpers().find_map(run).with_context(|| {
+        format!("cannot unmount {name} without fusermount3; install fuse3, or run as root")
+    })?;
     let complaint = foreread_proto::text::printable(output.stderr.trim_ascii());
     ensure!(!complaint.contains("busy"), busy);
     ensure!(output.status.success(), "cannot unmount {name}: {complaint}; run as the user who mounted it");
     Ok(())
+}
+
+/// Wherever `fuser` looks for a helper to mount with, so that all that is mounted can be unmounted.
+fn helpers() -> impl Iterator<Item = OsString> {
+    let in_directory = |directory| ["fusermount3", "fusermount"].map(|name| Path::new(directory).join(name));
+    let usual = ["", "/sbin", "/bin"].into_iter().flat_map(in_directory);
+    std::env::var_os("FUSERMOUNT_PATH").into_iter().chain(usual.map(OsString::from))
 }

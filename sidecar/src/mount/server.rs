@@ -31,13 +31,13 @@ pub fn serve(
     let Handover { connection, inheritance } = Handover::receive(&supervisor)?;
     let (kernel, is_resumed) = (Arc::new(Kernel::new(connection)), inheritance.restarts > 0);
     let started = Volume::start(config, kernel.clone(), inheritance);
-    let volume = match started.and_then(|volume| on_start(volume.clone()).map(|()| volume)) {
+    let volume = match started.and_then(|volume| on_start(volume.control.clone()).map(|()| volume)) {
         Ok(volume) => volume,
         Err(error) => return Ok(writeln!(supervisor, "{error:#}")?),
     };
 
     let (end, ended) = sync_channel(2);
-    let (served, unmounted, mut listener) = (volume.clone(), end.clone(), supervisor.try_clone()?);
+    let (served, unmounted, mut listener) = (volume.fs.clone(), end.clone(), supervisor.try_clone()?);
     thread::Builder::new()
         .name("fuse".into())
         .spawn(move || unmounted.send(kernel.serve(served, is_resumed)))?;
@@ -49,7 +49,8 @@ pub fn serve(
 
     let result = ended.recv()?;
     volume.close();
-    on_end(volume.snapshot());
+    crate::lock_times::log();
+    on_end(volume.control.snapshot());
     // The process cannot end while one of its threads hangs on the source, so its exit is no sign to wait for.
     let _ = supervisor.shutdown(Shutdown::Write);
     let _ = getppid().map(|parent| kill_process(parent, Signal::CHILD));
@@ -67,17 +68,21 @@ fn prepare_process() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
-        let _ = kill_process(getpid(), Signal::KILL);
+        if !foreread_text::parquet::is_decoding() {
+            let _ = kill_process(getpid(), Signal::KILL);
+        }
     }));
     tune_allocator();
 }
 
 /// With glibc's defaults, hundreds of threads that trade chunk-sized buffers keep several times `--memory`.
+/// Each arena has one lock, so a large machine gets one for every four cores.
 fn tune_allocator() {
+    let arenas = (thread::available_parallelism().map_or(1, usize::from) / 4).clamp(2, 16);
     // SAFETY: these calls take no pointers, and no other thread runs yet.
     #[cfg(target_env = "gnu")]
     unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, 2);
+        libc::mallopt(libc::M_ARENA_MAX, arenas as i32);
         libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 16 << 20);
     }

@@ -11,8 +11,7 @@ use serde::Deserialize;
 use super::Options;
 use super::values::{Bandwidth, Typed, Uid};
 use crate::config::LimitRule;
-use crate::paths::{shown, stays_below};
-use crate::typed_text;
+use crate::paths::{expand_home, shown, stays_below};
 
 /// The settings reach the server in one environment variable, which Linux caps at 128 KiB.
 const MAX_FILE_BYTES: u64 = 32 << 10;
@@ -24,15 +23,12 @@ pub fn read(path: &Path) -> anyhow::Result<Options> {
     let name = shown(path);
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .and_then(|file| foreread_text::decode(file).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|error| anyhow!("cannot read the config file {name}: {error}; check --config"))?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the config file {name} is over 32 KiB; check --config");
-    let mut options = parse(&typed_text::decode(bytes)).map_err(|error| anyhow!("{name}, {error}"))?;
+    let mut options = parse(&bytes).map_err(|error| anyhow!("{name}, {error}"))?;
     for setting in [&mut options.cache_dir, &mut options.trace].into_iter().flatten() {
-        *setting = match (setting.strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => path.parent().unwrap_or(path).join(&*setting),
-        };
+        *setting = path.parent().unwrap_or(path).join(expand_home(setting));
     }
     Ok(options)
 }

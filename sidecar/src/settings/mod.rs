@@ -7,6 +7,7 @@
 mod file;
 mod options;
 pub mod reload;
+pub mod sizes;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -24,7 +25,7 @@ pub use self::options::Options;
 use crate::cache_dir;
 use crate::config::{Config, Limits};
 use crate::mount_table::MountTable;
-use crate::paths::{as_bytes, nearest_existing, resolve, shown};
+use crate::paths::{as_bytes, disk_size, expand_home, resolve, shown};
 
 const DEFAULT_CACHE_SIZE: u64 = 200 << 30;
 const DEFAULT_MEMORY: u64 = 256 << 20;
@@ -37,10 +38,31 @@ const DEFAULT_MAX_FILES: u32 = 20_000_000;
 /// Carries a [`Launch`] to the processes that `mount` starts. It is not a setting.
 const LAUNCH_VARIABLE: &str = "_FOREREAD_LAUNCH";
 
+/// Where a mount shows.
+#[derive(Clone, Copy, Debug)]
+pub enum Place<'a> {
+    /// At a mount point of its own.
+    At(&'a Path),
+    /// At the source's own path.
+    OverSource(Scope),
+}
+
+/// Who sees a mount that lies over its source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Scope {
+    Machine,
+    /// One command and its children.
+    Job,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub config: Config,
+    /// Set where the mount point is the source's own path.
+    pub in_place: Option<Scope>,
     pub metrics_addr: Option<SocketAddr>,
+    /// `run` clears it, and prints its own verdict.
+    pub logs_summary: bool,
     /// Absolute, with links left in: a ConfigMap is updated by replacing one.
     #[serde(with = "as_bytes::optional")]
     config_file: Option<PathBuf>,
@@ -49,15 +71,16 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn resolve(source: &Path, mountpoint: &Path, flags: Options) -> anyhow::Result<Launch> {
+    pub fn resolve(source: &Path, place: Place, flags: Options) -> anyhow::Result<Launch> {
         let overrides = flags.over(Options::from_variables(|name| env::var_os(name))?);
-        Launch::from_overrides(source, mountpoint, overrides)
+        Launch::from_overrides(source, place, overrides)
     }
 
     /// As [`Launch::resolve`], ignoring the variables.
-    pub fn from_overrides(source: &Path, mountpoint: &Path, overrides: Options) -> anyhow::Result<Launch> {
+    pub fn from_overrides(source: &Path, place: Place, overrides: Options) -> anyhow::Result<Launch> {
         let absolute = |path: &Path| resolve(path).with_context(|| format!("cannot find '{}'", shown(path)));
-        let config_file = overrides.config.as_deref().map(std::path::absolute).transpose()?;
+        let config_file =
+            overrides.config.as_deref().map(expand_home).map(std::path::absolute).transpose()?;
         let from_file = config_file.as_deref().map(file::read).transpose()?.unwrap_or_default();
         let options = overrides.clone().over(from_file);
         let source = absolute(source)?;
@@ -67,8 +90,20 @@ impl Launch {
         };
         let trace = options.trace.as_deref().map(absolute).transpose()?;
         let metrics_addr = options.metrics_addr.as_ref().map(|address| address.value.0);
-        let config = with_defaults(options, source, absolute(mountpoint)?, cache_dir, trace);
-        Ok(Launch { config, metrics_addr, config_file, overrides })
+        let (mountpoint, in_place) = match place {
+            Place::At(point) => (absolute(point)?, None),
+            Place::OverSource(scope) => (source.clone(), Some(scope)),
+        };
+        let config = with_defaults(options, in_place, source, mountpoint, cache_dir, trace);
+        Ok(Launch { config, in_place, metrics_addr, logs_summary: true, config_file, overrides })
+    }
+
+    /// Where the supervisor mounts. A job's own mount is there only until the job's namespace has bound it.
+    pub fn first_mountpoint(&self) -> PathBuf {
+        match self.in_place {
+            Some(Scope::Job) => self.config.cache_dir.join(cache_dir::STAGING_NAME),
+            _ => self.config.mountpoint.clone(),
+        }
     }
 
     pub fn hand_to(&self, command: &mut Command) {
@@ -85,19 +120,19 @@ impl Launch {
     fn reread(&self, path: &Path) -> anyhow::Result<Config> {
         let options = self.overrides.clone().over(file::read(path)?);
         let Config { source, mountpoint, cache_dir, trace, .. } = self.config.clone();
-        Ok(with_defaults(options, source, mountpoint, cache_dir, trace))
+        Ok(with_defaults(options, self.in_place, source, mountpoint, cache_dir, trace))
     }
 }
 
 fn with_defaults(
     options: Options,
+    in_place: Option<Scope>,
     source: PathBuf,
     mountpoint: PathBuf,
     cache_dir: PathBuf,
     trace: Option<PathBuf>,
 ) -> Config {
-    let disk = rustix::fs::statvfs(nearest_existing(&cache_dir))
-        .map_or(u64::MAX, |disk| disk.f_blocks.saturating_mul(disk.f_frsize));
+    let disk = disk_size(&cache_dir).unwrap_or(u64::MAX);
     Config {
         source,
         mountpoint,
@@ -108,8 +143,10 @@ fn with_defaults(
         min_free: options.min_free.map_or(DEFAULT_MIN_FREE.min(disk / 20), |size| size.value.0),
         metadata_ttl: options.metadata_ttl.map_or(Some(DEFAULT_TTL), |ttl| ttl.value.0),
         max_files: options.max_files.map_or(DEFAULT_MAX_FILES, |count| count.value.0),
+        search_cores: options.search_cores.map(|count| count.value.0),
         read_only: options.read_only.unwrap_or(false),
-        allow_other: options.allow_other.unwrap_or(false),
+        // Otherwise the machine's other users would lose the source.
+        allow_other: options.allow_other.unwrap_or(in_place == Some(Scope::Machine)),
         passthrough: !options.no_passthrough.unwrap_or(false),
         limits: Limits {
             source_bytes: options.max_bandwidth.and_then(|rate| rate.value.0),

@@ -43,11 +43,15 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     pub max_files: Option<Typed<Count>>,
 
+    /// The most cores that search for a job's seed [default: half of those that the cgroup allows, but two if it can]
+    #[arg(long, value_name = "N")]
+    pub search_cores: Option<Typed<Count>>,
+
     /// Refuse every write
     #[arg(long, value_name = "BOOL")]
     pub read_only: Option<bool>,
 
-    /// Let other users in, with the rights that the source gives them
+    /// Let other users in, with the rights that the source gives them [default: only for `mount` in place]
     #[arg(long, value_name = "BOOL")]
     pub allow_other: Option<bool>,
 
@@ -134,6 +138,7 @@ impl Options {
             min_free: self.min_free.or(lower.min_free),
             metadata_ttl: self.metadata_ttl.or(lower.metadata_ttl),
             max_files: self.max_files.or(lower.max_files),
+            search_cores: self.search_cores.or(lower.search_cores),
             read_only: self.read_only.or(lower.read_only),
             allow_other: self.allow_other.or(lower.allow_other),
             no_passthrough: self.no_passthrough.or(lower.no_passthrough),

@@ -12,7 +12,7 @@ use anyhow::Context;
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
 
-use super::Launch;
+use super::{Launch, sizes};
 use crate::config::Config;
 use crate::paths::shown;
 use crate::steer::Steer;
@@ -92,6 +92,7 @@ impl Follower {
         let Config { cache_size, limits, tuning, .. } = wanted.clone();
         let next = Config { cache_size, limits, tuning, ..self.in_force.clone() };
         if next != self.in_force {
+            sizes::warn_of_unlikely(&next);
             self.steer.reconfigure(&next);
             self.in_force = next;
             tracing::info!("reloaded {}", shown(&self.path));

@@ -12,7 +12,7 @@ fn launch(text: &[u8], overrides: Options) -> anyhow::Result<Launch> {
     fs::write(&path, text).unwrap();
     let mut overrides = overrides;
     overrides.config = Some(path);
-    Launch::from_overrides(Path::new("/no/source"), Path::new("/no/mount"), overrides)
+    Launch::from_overrides(Path::new("/no/source"), Place::At(Path::new("/no/mount")), overrides)
 }
 
 fn variables(pairs: &[(&str, &str)]) -> anyhow::Result<Options> {
@@ -38,6 +38,7 @@ fn a_version_1_file_sets_everything_however_it_was_saved() {
             trace: Some("/no/job.trace".into()),
             min_free: 4096,
             max_files: 1_000_000,
+            search_cores: None,
             limits: Limits {
                 source_bytes: Some(500_000_000),
                 source_operations: Some(2000),

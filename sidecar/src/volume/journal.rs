@@ -1,88 +1,138 @@
-//! What a server must know to take over from one that died: a log in a memory file that the supervisor holds.
+//! What a server must know to take over from one that died: a map from keys to records, kept as a log in a
+//! memory file that the supervisor holds. The file is mapped, so that a change costs no system call.
 //!
-//! The file begins with the offset of its first live record. Each record is its length and its postcard
-//! encoding. Only the same build ever reads it, so it has no version.
+//! The file begins with the offsets of the log's start and end. Each entry is a key, a length and a record's
+//! postcard encoding; an empty one removes the key. Only the same build ever reads it, so it has no version.
 
+use std::collections::BTreeMap;
 use std::fs::File;
+use std::io;
 use std::marker::PhantomData;
-use std::os::unix::fs::FileExt;
+use std::ops::Range;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 
-use rustix::fs::FallocateFlags;
+use memmap2::MmapMut;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const FIRST_RECORD: u64 = 4096;
-/// The log is rewritten once it is this much longer than twice its last rewrite.
-const SLACK_BYTES: u64 = 1 << 20;
+const HEADER: usize = 8;
+const ENTRY_HEADER: usize = 12;
+const USUAL_ENTRY: usize = 128;
+const INITIAL_BYTES: u64 = 1 << 16;
+/// The log is compacted once this many of its entries, and more than half of them, are outdated.
+const MIN_OUTDATED: usize = 2048;
+
+type Records<R> = Vec<(u64, R)>;
 
 pub struct Journal<R> {
     file: File,
-    start: u64,
-    end: u64,
-    rewritten_len: u64,
-    pending: Vec<u8>,
+    map: MmapMut,
+    log: Range<usize>,
+    entries: usize,
+    outdated: usize,
     records: PhantomData<R>,
 }
 
+fn map(file: &File, at_least: u64) -> io::Result<MmapMut> {
+    file.set_len(file.metadata()?.len().max(at_least))?;
+    // SAFETY: only one server runs at a time, and the supervisor never touches the file.
+    unsafe { MmapMut::map_mut(file) }
+}
+
+/// A record as it is logged. It can be made before the journal is locked.
+pub struct Encoded<R>(Vec<u8>, PhantomData<R>);
+
+fn entry_header(key: u64, len: usize) -> [u8; ENTRY_HEADER] {
+    let mut header = [0; ENTRY_HEADER];
+    header[..8].copy_from_slice(&key.to_ne_bytes());
+    header[8..].copy_from_slice(&(len as u32).to_ne_bytes());
+    header
+}
+
+impl<R: Serialize> Encoded<R> {
+    pub fn new(key: u64, record: &R) -> Encoded<R> {
+        let mut entry = Vec::with_capacity(USUAL_ENTRY);
+        entry.resize(ENTRY_HEADER, 0);
+        let mut entry = postcard::to_extend(record, entry).unwrap_or_else(|_| vec![0; ENTRY_HEADER]);
+        let header = entry_header(key, entry.len() - ENTRY_HEADER);
+        entry[..ENTRY_HEADER].copy_from_slice(&header);
+        Encoded(entry, PhantomData)
+    }
+}
+
 impl<R: Serialize + DeserializeOwned> Journal<R> {
-    /// Returns the records of earlier servers too. One that was cut short is dropped.
-    pub fn open(file: File) -> std::io::Result<(Journal<R>, Vec<R>)> {
-        let mut header = [0; 8];
-        file.read_at(&mut header, 0)?;
-        let start = u64::from_ne_bytes(header).max(FIRST_RECORD);
-        let mut bytes = vec![0; file.metadata()?.len().saturating_sub(start) as usize];
-        file.read_exact_at(&mut bytes, start)?;
-        let (mut records, mut rest) = (Vec::new(), &bytes[..]);
-        while let Some((len, body)) = rest.split_first_chunk()
-            && let Some((body, after)) = body.split_at_checked(u32::from_ne_bytes(*len) as usize)
-            && let Ok(record) = postcard::from_bytes(body)
+    /// Also returns the records of earlier servers.
+    pub fn open(file: File) -> io::Result<(Journal<R>, Records<R>)> {
+        let map = map(&file, INITIAL_BYTES)?;
+        let offsets = map.first_chunk().map_or(0, |header| u64::from_ne_bytes(*header));
+        let log = (offsets as u32 as usize).max(HEADER)..((offsets >> 32) as usize).max(HEADER);
+        let mut journal = Journal { file, map, log, entries: 0, outdated: 0, records: PhantomData };
+        journal.compact();
+        let decode = |(key, body)| Some((key, postcard::from_bytes(body).ok()?));
+        let records = journal.latest().into_iter().filter_map(decode).collect();
+        Ok((journal, records))
+    }
+
+    /// Call it before the kernel learns what the record says. A failure costs only a later restart.
+    /// `is_replacement` must not be true for a key that the journal lacks.
+    pub fn put(&mut self, record: &Encoded<R>, is_replacement: bool) {
+        self.append(&record.0, is_replacement.into());
+    }
+
+    pub fn remove(&mut self, key: u64) {
+        self.append(&entry_header(key, 0), 2);
+    }
+
+    fn append(&mut self, entry: &[u8], outdates: usize) {
+        self.commit(self.log.start, self.log.end, entry);
+        (self.entries, self.outdated) = (self.entries + 1, self.outdated + outdates);
+        if self.outdated == self.entries {
+            // Nothing is left, as after most closes.
+            self.commit(HEADER, HEADER, &[]);
+            (self.entries, self.outdated) = (0, 0);
+        } else if self.outdated > MIN_OUTDATED.max(self.entries / 2) {
+            self.compact();
+        }
+    }
+
+    fn latest(&self) -> BTreeMap<u64, &[u8]> {
+        let (mut records, mut rest) = (BTreeMap::new(), self.map.get(self.log.clone()).unwrap_or_default());
+        while let Some((key, after_key)) = rest.split_first_chunk()
+            && let Some((len, after_len)) = after_key.split_first_chunk()
+            && let Some((body, after)) = after_len.split_at_checked(u32::from_ne_bytes(*len) as usize)
         {
-            records.push(record);
+            let key = u64::from_ne_bytes(*key);
+            _ = if body.is_empty() { records.remove(&key) } else { records.insert(key, body) };
             rest = after;
         }
-        let len = (bytes.len() - rest.len()) as u64;
-        file.set_len(start + len)?;
-        let end = start + len;
-        Ok((
-            Journal { file, start, end, rewritten_len: len, pending: Vec::new(), records: PhantomData },
-            records,
-        ))
+        records
     }
 
-    pub fn push(&mut self, record: &R) {
-        let at = self.pending.len();
-        self.pending.extend_from_slice(&[0; 4]);
-        let _ = postcard::to_io(record, &mut self.pending);
-        let len = (self.pending.len() - at - 4) as u32;
-        self.pending[at..][..4].copy_from_slice(&len.to_ne_bytes());
-        if self.pending.len() as u64 > SLACK_BYTES {
-            self.flush();
+    /// The new log goes before or after the old one, never over it, so that a crash loses nothing.
+    fn compact(&mut self) {
+        let entries: Vec<Vec<u8>> = self
+            .latest()
+            .into_iter()
+            .map(|(key, body)| [&entry_header(key, body.len()), body].concat())
+            .collect();
+        let bytes = entries.concat();
+        let start = if HEADER + bytes.len() <= self.log.start { HEADER } else { self.log.end };
+        self.commit(start, start, &bytes);
+        (self.entries, self.outdated) = (entries.len(), 0);
+    }
+
+    /// Writes `bytes` at `at`, and then makes the log reach from `start` to their end, in one store.
+    fn commit(&mut self, start: usize, at: usize, bytes: &[u8]) {
+        let end = at + bytes.len();
+        if end > self.map.len() {
+            let grown = u32::try_from(end).ok().and_then(|end| map(&self.file, 2 * u64::from(end)).ok());
+            let Some(grown) = grown else { return };
+            self.map = grown;
         }
-    }
-
-    /// Call it before the kernel learns what the records say. A failure costs only a later restart.
-    pub fn flush(&mut self) {
-        if !self.pending.is_empty() && self.file.write_all_at(&self.pending, self.end).is_ok() {
-            self.end += self.pending.len() as u64;
-        }
-        self.pending.clear();
-    }
-
-    pub fn is_bloated(&self) -> bool {
-        self.end - self.start > 2 * self.rewritten_len + SLACK_BYTES
-    }
-
-    /// Replaces the log. The new records follow the old until they are whole, so a crash loses nothing.
-    pub fn rewrite(&mut self, records: impl Iterator<Item = R>) {
-        self.flush();
-        let start = self.end;
-        records.for_each(|record| self.push(&record));
-        self.flush();
-        if self.file.write_all_at(&start.to_ne_bytes(), 0).is_ok() {
-            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            let _ = rustix::fs::fallocate(&self.file, punch, FIRST_RECORD, start - FIRST_RECORD);
-            (self.start, self.rewritten_len) = (start, self.end - start);
-        }
+        self.map[at..end].copy_from_slice(bytes);
+        compiler_fence(SeqCst);
+        self.map[..HEADER].copy_from_slice(&((end as u64) << 32 | start as u64).to_ne_bytes());
+        self.log = start..end;
     }
 }
 
@@ -91,21 +141,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_rewrite_replaces_the_log_and_a_torn_record_is_dropped() {
+    fn the_next_server_finds_the_latest_records_and_the_file_stays_small() {
         let file = tempfile::tempfile().unwrap();
         let reopen = || Journal::<String>::open(file.try_clone().unwrap()).unwrap();
-        let (mut journal, records) = reopen();
-        assert!(records.is_empty());
-        journal.push(&"old".into());
-        journal.rewrite(["kept".into()].into_iter());
-        journal.push(&"torn".into());
-        journal.flush();
-        file.set_len(file.metadata().unwrap().len() - 1).unwrap();
-
-        let (mut journal, records) = reopen();
-        assert_eq!(records, ["kept"]);
-        journal.push(&"new".into());
-        journal.flush();
-        assert_eq!(reopen().1, ["kept", "new"]);
+        let mut journal = reopen().0;
+        journal.put(&Encoded::new(1, &"old".into()), false);
+        journal.put(&Encoded::new(1, &"kept".into()), true);
+        for key in 2..100_000 {
+            journal.put(&Encoded::new(key, &"brief".into()), false);
+            journal.remove(key);
+        }
+        assert_eq!(reopen().1, [(1, "kept".into())]);
+        assert!(file.metadata().unwrap().len() < 1 << 20);
     }
 }

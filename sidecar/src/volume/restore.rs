@@ -1,128 +1,109 @@
 //! Takes up the copies of an earlier mount, and the open files of a server that died.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use foreread_fuse_shim::{Attr, BackingId, Lock};
+use foreread_fuse_shim::{Attr, BackingId, HandleId, LockOwner};
 use foreread_predictor::{FileId, Kind};
-use foreread_proto::trace::Record;
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
-use super::Volume;
-use super::cache::{Body, Database, DiskCopy, Object, Row, overhead};
-use super::handles::{Handle, SavedHandle};
-use super::state::State;
+use super::cache::{Database, DiskCopy, Object, Place, Row};
+use super::fetch::Fetcher;
+use super::handles::{Backing, Handle, LockFile, Opened, SavedHandle, Use};
+use super::namespace::{Table, id_of};
+use super::prefetch::Prefetcher;
 
-/// Rows are taken in batches, so that their events never pile up.
-const BATCH_ROWS: usize = 4096;
+/// The id of the file at `path`, which is added unchecked if it is new.
+fn add_path(names: &mut Table, path: &[u8]) -> Option<FileId> {
+    let mut parts = path.split(|&byte| byte == b'/').peekable();
+    let mut id = FileId::ROOT;
+    while let Some(name) = parts.next() {
+        let kind = if parts.peek().is_some() { Kind::Dir } else { Kind::File };
+        id = match names.child(id, name) {
+            _ if matches!(name, b"" | b"." | b"..") || name.contains(&0) => return None,
+            Some(known) => Some(known).filter(|&known| names.kind(known) == Some(kind))?,
+            None => names.add(id, name, kind).ok()?,
+        };
+    }
+    Some(id)
+}
 
-impl State {
-    /// The id of the file at `path`, which is added unchecked if it is new.
-    fn name_restored(&mut self, path: &[u8]) -> Option<FileId> {
-        let mut names = path.split(|&byte| byte == b'/').peekable();
-        let mut id = FileId::ROOT;
-        while let Some(name) = names.next() {
-            let kind = if names.peek().is_some() { Kind::Dir } else { Kind::File };
-            id = match self.names.child(id, name) {
-                _ if matches!(name, b"" | b"." | b"..") || name.contains(&0) => return None,
-                Some(known) => Some(known).filter(|&known| self.names.kind(known) == Some(kind))?,
-                None => self.names.add(id, name, kind).ok()?,
-            };
-        }
-        Some(id)
+/// Returns the keys of the copies that the index lists.
+pub fn restore_cache(fetch: Fetcher, prefetcher: &Prefetcher, database: &mut Database) -> Vec<u64> {
+    let (store, mut keys) = (&fetch.cache.store, Vec::new());
+    let learned = database.load(|Row { key, path, version, reader, pinned, sums }| {
+        keys.push(key);
+        let Some(copy) = DiskCopy::restored(store.clone(), key, version.size, &sums) else {
+            return store.index.delete(key);
+        };
+        let Some(file) = fetch.write(|names| add_path(names, &path)) else { return };
+        let object = Object::new(key, version, true, reader);
+        object.set_place(Place::Disk(copy));
+        fetch.cache.restore(file, object, pinned);
+        prefetcher.planner().restore_file(file, version.size, pinned);
+    });
+    learned.into_iter().for_each(|learned| prefetcher.planner().restore_learned(learned));
+    keys
+}
+
+pub fn restore_handles(fetch: Fetcher, mut open: Vec<(HandleId, SavedHandle)>) {
+    // A writer would make every handle that is attached after it uncached.
+    open.sort_by_key(|(_, saved)| saved.is_settled.is_none() && saved.backing.is_none());
+    for (id, saved) in open {
+        restore_handle(fetch, id, saved);
+    }
+    let (handles, descriptors) = (&fetch.handles, &fetch.handles.descriptors);
+    for key @ [holder, purpose, owner] in descriptors.store.keys() {
+        let restored = match Use::from_key(purpose) {
+            Use::Readers => handles.inode(holder).map(|inode| inode.origin.stash(None)),
+            Use::Writer => handles.get(holder).ok().map(|(handle, _)| handle.is_stashed.store(true, Relaxed)),
+            lock => handles.get(holder).ok().zip(descriptors.store.get(key)).map(|((_, inode), fd)| {
+                let owner =
+                    if let Use::Flock = lock { LockOwner::Flock(holder) } else { LockOwner::Record(owner) };
+                let file = descriptors.track(inode.origin.file, fd, Vec::new());
+                handles
+                    .locks
+                    .register(inode.origin.source_ino, LockFile { owner, handle: holder, pid: 0, file });
+            }),
+        };
+        restored.unwrap_or_else(|| descriptors.store.remove(key));
     }
 }
 
-impl Volume {
-    pub(super) fn restore_cache(self: &Arc<Self>, mut database: Database) -> anyhow::Result<()> {
-        // Nothing is evicted until the free space is known, which it is once all copies are counted.
-        self.set_budgets(&mut self.planner(), u64::MAX / 2);
-        let (mut keys, mut batch) = (Vec::new(), Vec::new());
-        let learned = database.load(|row| {
-            keys.push(row.key);
-            batch.push(row);
-            if batch.len() == BATCH_ROWS {
-                self.restore_rows(std::mem::take(&mut batch));
-            }
-        });
-        self.restore_rows(batch);
-        let mut planner = self.planner();
-        for learned in learned {
-            planner.engine.restore_learned(&learned);
-            planner.record(Record::Learned(learned));
-        }
-        self.set_budgets(&mut planner, self.store.room());
-        drop(planner);
-
-        let (first_own_key, counters) = (self.store.new_key(), self.counters.clone());
-        let room_to_learn = overhead(self.config.cache_size) / 2;
-        self.spawn("index", move |_| database.write_changes(room_to_learn, counters))?;
-        keys.sort_unstable();
-        self.spawn("sweep", move |volume| {
-            volume.store.sweep(&keys, || first_own_key..=volume.store.new_key())
-        })
-    }
-
-    fn restore_rows(&self, rows: Vec<Row>) {
-        let mut state = self.state();
-        let mut restored = Vec::with_capacity(rows.len());
-        for Row { key, path, version, reader, pinned, sums } in rows {
-            let Some(copy) = DiskCopy::restored(self.store.clone(), key, version.size, &sums) else {
-                self.store.index.delete(key);
-                continue;
-            };
-            if let Some(file) = state.name_restored(&path) {
-                state.names.set_pinned(file, pinned);
-                state
-                    .copies
-                    .insert(file, Arc::new(Object::new(key, version, true, reader, Body::Disk(copy))));
-                restored.push((file, version.size, pinned));
-            }
-        }
-        drop(state);
-        let mut planner = self.planner();
-        for (file, bytes, pinned) in restored {
-            planner.engine.restore_file(file, bytes, pinned);
-            planner.record(Record::Restored { file, bytes, pinned });
-        }
-    }
-
-    /// Whole copies are in the index already.
-    pub(super) fn save_partial_copies(&self) {
-        let state = self.state();
-        let partial = state.copies.iter().filter(|(_, object)| !object.is_small() && !object.is_whole());
-        let partial: Vec<_> = partial.map(|(&file, object)| (file, object.clone())).collect();
-        drop(state);
-        partial.iter().for_each(|(file, object)| self.save_row(*file, object));
-    }
-
-    pub(super) fn restore_handles(&self, open: Vec<SavedHandle>) {
-        let mut state = self.state();
-        for saved in open {
-            let SavedHandle { id, ino, flags, version, mode_uid_gid, backing, is_live, lock, .. } = saved;
-            let Ok(user) = self.source.users.intern(saved.credentials) else { continue };
-            let handle = Handle::new(id, ino, user, OFlags::from_bits_retain(flags));
-            let file = handle.file();
-            let reading = (!is_live).then(|| {
-                let copy = state.copies.get(&file).filter(|copy| copy.version == version).cloned();
-                let passing = || {
-                    Object::new(
-                        self.store.new_key(),
-                        version,
-                        saved.is_settled,
-                        handle.user.fingerprint,
-                        Body::Passing,
-                    )
-                };
-                self.transfers.reading(file, copy.unwrap_or_else(|| Arc::new(passing())), None)
+fn restore_handle(fetch: Fetcher, id: HandleId, saved: SavedHandle) -> Option<()> {
+    let SavedHandle { ino, version, mode_uid_gid: [mode, uid, gid], is_settled, .. } = saved;
+    let (store, user) = (&fetch.cache.store, fetch.client.users.intern(saved.credentials).ok()?);
+    let attr = version.shown_in(Attr { mode, uid, gid, nlink: 1, ..Attr::default() });
+    let first_object = || {
+        let is_same =
+            |copy: &Arc<Object>| saved.backing.map_or(copy.version() == version, |(_, key)| copy.key == key);
+        let object =
+            fetch.cache.get(id_of(ino)).filter(is_same).unwrap_or_else(|| {
+                let key = saved.backing.map_or_else(|| store.new_key(), |(_, key)| key);
+                let object = Object::new(key, version, is_settled == Some(true), user.fingerprint);
+                object.set_place(saved.backing.map_or(Place::Nowhere, |_| {
+                    Place::Disk(DiskCopy::orphan(store.clone(), key, version.size))
+                }));
+                Arc::new(object)
             });
-            let [mode, uid, gid] = mode_uid_gid;
-            let attr = version.shown_in(Attr { mode, uid, gid, nlink: 1, ..Attr::default() });
-            state.handles.add_inode(&handle, attr, reading, backing.map(BackingId));
-            state.handles.add(Arc::new(handle));
-            if let Some(is_exclusive) = lock {
-                let _ = state.handles.lock(id, if is_exclusive { Lock::Exclusive } else { Lock::Shared });
-            }
+        // Nothing says which bytes its readers were given.
+        object.evidence().is_complete = false;
+        object
+    };
+    let (object, backing) = match fetch.handles.inode(ino) {
+        Some(inode) => (inode.reading().map(|reading| reading.object.clone()), None),
+        None => {
+            let object = (is_settled.is_some() || saved.backing.is_some()).then(first_object);
+            let backing =
+                |((id, _), object)| Backing { id: BackingId(id), object, mirrored: Mutex::new(version) };
+            (object.clone(), saved.backing.zip(object).map(backing))
         }
-        self.sift_locker(&mut state, true);
-    }
+    };
+    let handle = Arc::new(Handle::new(id, user, OFlags::from_bits_retain(saved.flags)));
+    let inode = fetch
+        .handles
+        .attach(ino, &handle, &mut Opened { attr, object, backing, is_last_try: true }, || true)
+        .ok()?;
+    is_settled.is_none().then(|| _ = fetch.handles.uncache(&inode, false))
 }

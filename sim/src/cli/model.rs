@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use clap::value_parser;
-use encoding_rs_io::DecodeReaderBytes;
 use foreread_predictor::Tuning;
 use foreread_proto::text::printable;
 use foreread_proto::units::{parse_duration, parse_rate, parse_size, parse_ttl};
@@ -86,7 +85,7 @@ struct Config {
 
 fn apply_config(path: &Path, scenario: &mut Scenario) -> anyhow::Result<()> {
     let mut text = String::new();
-    DecodeReaderBytes::new(File::open(path)?).take(MAX_CONFIG_BYTES + 1).read_to_string(&mut text)?;
+    foreread_text::decode(File::open(path)?).take(MAX_CONFIG_BYTES + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_CONFIG_BYTES, "it is over 32 KiB; check --config");
     let fault = |offset: usize, cause: &str| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();

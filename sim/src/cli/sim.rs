@@ -2,18 +2,23 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::value_parser;
 use foreread_proto::units::{format_count, format_rate, parse_size};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::model::ModelArgs;
 use super::output::{Output, print};
+use crate::replay::replay_with_progress;
 use crate::{CacheSize, Description, Loader, Policy, Run, Scenario, table};
 use crate::{report, shown};
 
 const MADE_UP: &str = "A made-up job, in place of a trace";
+/// A replay that takes longer shows a bar.
+const PATIENCE: Duration = Duration::from_secs(1);
+const BAR_STEPS: u64 = 1000;
 
 /// Replay a job against a model of the NAS, with foreread and with other caches
 #[derive(Debug, clap::Args)]
@@ -116,8 +121,10 @@ impl SimArgs {
                 scenario.setup.settings.disk_bytes = bytes;
                 for &policy in policies {
                     let run = match policy {
-                        Policy::None => uncached.get_or_insert_with(|| scenario.run(policy)).clone(),
-                        _ => scenario.run(policy),
+                        Policy::None => {
+                            uncached.get_or_insert_with(|| run_with_bar(scenario, policy)).clone()
+                        }
+                        _ => run_with_bar(scenario, policy),
                     };
                     runs.push(Run { cache_bytes: bytes, ..run });
                 }
@@ -161,6 +168,19 @@ impl SimArgs {
         }
         Ok(())
     }
+}
+
+fn run_with_bar(scenario: &Scenario, policy: Policy) -> Run {
+    let style = ProgressStyle::with_template("replaying {wide_bar} {percent}%, {elapsed}");
+    let bar = ProgressBar::new(BAR_STEPS).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let began = Instant::now();
+    let run = replay_with_progress(&scenario.job, policy, &scenario.setup, None, |share| {
+        if began.elapsed() > PATIENCE {
+            bar.set_position((share * BAR_STEPS as f64) as u64);
+        }
+    });
+    bar.finish_and_clear();
+    run
 }
 
 fn write_json(out: &mut dyn Write, scenario: &Scenario, runs: &[Run]) -> io::Result<()> {

@@ -23,7 +23,7 @@ pub struct TraceArgs {
 enum Command {
     /// Make a trace from strace's output, a CSV of opens, or a list of paths
     #[command(after_help = "To trace a job that runs without foreread:\n  \
-        strace -f -ttt -T -y -s 0 --seccomp-bpf -e trace=%file,read,pread64,close -o job.strace python train.py")]
+        strace -f -ttt -T -y -s 0 --seccomp-bpf -e trace=%file,%process,read,pread64,close -o job.strace python train.py")]
     Import(ImportArgs),
     /// Summarise a trace, or export it
     Show(ShowArgs),

@@ -1,7 +1,9 @@
 //! Collects a job's accesses, and writes them as the trace that a mount would have recorded.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -23,6 +25,8 @@ use crate::recording::MAX_OPENS;
 const MAX_PATH_BYTES: usize = 4096;
 /// Label files look like manifests by name. A job reads its real ones first.
 const MAX_MANIFESTS: usize = 64;
+/// More opened files of one type than this are samples.
+const RARE_FILES: usize = 8;
 const MAX_WARNINGS: usize = 10;
 /// With no root to go by, these keep the interpreter and its libraries out of the dataset.
 const SYSTEM_DIRECTORIES: [&str; 8] =
@@ -270,14 +274,18 @@ impl Builder {
             let size = sizes.entry(step.id).or_default();
             *size = step.access.bytes.max(*size);
         }
+        let extension = |file: FileId| Path::new(OsStr::from_bytes(names.name(file))).extension();
+        let mut of_type: HashMap<Option<&OsStr>, usize> = HashMap::new();
+        sizes.keys().for_each(|&file| *of_type.entry(extension(file)).or_default() += 1);
         let mut manifests = 0;
         for (file, size) in sizes {
             let (root, name) = (self.root.as_ref(), names.name(file));
             if let Some(bytes) = root.and_then(|root| root.size(&self.path(file))).or(size) {
                 tell(Event::Size { file, bytes })?;
             }
+            let is_rare = of_type[&extension(file)] <= RARE_FILES && of_type.len() > 1;
             if manifests < MAX_MANIFESTS
-                && Manifest::is_likely_name(name)
+                && (Manifest::is_likely_name(name) || (is_rare && Manifest::is_possible_name(name)))
                 && let Some(content) = root.and_then(|root| root.manifest(&self.path(file), name))
             {
                 manifests += 1;
@@ -297,7 +305,7 @@ impl Builder {
             "{}",
             match format {
                 Format::Strace =>
-                    "the job opens no file of the dataset; check --root, and trace with -f -y -e trace=%file",
+                    "the job opens no file of the dataset; check --root, and trace with -f -y -e trace=%file,%process",
                 _ => "it lists no files",
             }
         );

@@ -1,9 +1,10 @@
 //! A list of paths, one to a line, in the order of the opens.
 
 use anyhow::Context;
+use foreread_text::{Line, has_extension, is_comment, is_path_header, trim, unquote};
 
 use super::builder::{Access, Builder};
-use super::lines::{Line, Lines, trim};
+use super::lines::Lines;
 use super::quoted;
 
 /// More lines than this before the first path are no title.
@@ -12,19 +13,13 @@ const MAX_TITLE_LINES: usize = 8;
 /// The path on the line, as an editor or a spreadsheet may have left it.
 fn path_on(line: &Line) -> &[u8] {
     let end = line.text.iter().rposition(|byte| !b",; \t".contains(byte)).map_or(0, |last| last + 1);
-    match trim(&line.text[..end]) {
-        [b'"', inner @ .., b'"'] | [b'\'', inner @ .., b'\''] => trim(inner),
-        [b'#'] | [b'#', b' ', ..] => &[],
-        path => path,
-    }
+    let text = &line.text[..end];
+    if is_comment(text) { &[] } else { trim(unquote(text)) }
 }
 
 /// Whether the path has a directory, and whether it has an extension.
 fn shape(path: &[u8]) -> (bool, bool) {
-    let extension = path.iter().rposition(|&byte| byte == b'.').map_or(&[][..], |dot| &path[dot + 1..]);
-    let is_extension =
-        extension.iter().all(u8::is_ascii_alphanumeric) && extension.iter().any(u8::is_ascii_alphabetic);
-    (path.iter().any(|byte| b"/\\".contains(byte)), is_extension)
+    (path.iter().any(|byte| b"/\\".contains(byte)), has_extension(path))
 }
 
 /// The number of the first line that is a path. A title is a leading line that is no file under the root, and
@@ -40,9 +35,7 @@ fn first_path(head: &[Line], builder: &Builder) -> u64 {
         let is_prose = path.contains(&b' ') && !later_have_spaces;
         let is_alike = if need_extension { has_extension } else { has_directory || !need_directory };
         builder.exists(path).unwrap_or(false)
-            || (is_alike
-                && !(is_prose && has_directory != need_directory)
-                && !super::table::is_path_header(path))
+            || (is_alike && !(is_prose && has_directory != need_directory) && !is_path_header(path))
     };
     lines.iter().take(MAX_TITLE_LINES).find(is_path).map_or(0, |line| line.number)
 }
@@ -50,7 +43,7 @@ fn first_path(head: &[Line], builder: &Builder) -> u64 {
 pub fn read(head: &[Line], lines: &mut Lines, builder: &mut Builder) -> anyhow::Result<()> {
     let first = first_path(head, builder);
     while let Some(line) = lines.next()? {
-        let path = path_on(&line);
+        let path = path_on(line);
         if path.is_empty() {
             continue;
         } else if line.number < first {

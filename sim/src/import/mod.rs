@@ -6,6 +6,7 @@
 mod builder;
 mod lines;
 mod list;
+mod processes;
 mod root;
 mod strace;
 mod syscall;
@@ -44,8 +45,7 @@ pub fn import(
     out: impl Write,
 ) -> anyhow::Result<Imported> {
     let mut builder = Builder::new(root)?;
-    let mut lines = Lines::new(input);
-    let head = lines.peek()?;
+    let (head, text) = Lines::head(foreread_text::open(input)?)?;
     let format = match format {
         Some(format) => format,
         None if head.iter().any(|line| syscall::is_one(&line.text)) => Format::Strace,
@@ -53,9 +53,9 @@ pub fn import(
         None => Format::List,
     };
     match format {
-        Format::Strace => strace::read(&mut lines, &mut builder)?,
-        Format::Csv => table::read(&head, &mut lines, &mut builder)?,
-        Format::List => list::read(&head, &mut lines, &mut builder)?,
+        Format::Strace => strace::read(&mut Lines::new(text), &mut builder)?,
+        Format::Csv => table::read(&head, &mut Lines::counted(text, 1)?, &mut builder)?,
+        Format::List => list::read(&head, &mut Lines::counted(text, 0)?, &mut builder)?,
     }
     builder.write(format, out)
 }

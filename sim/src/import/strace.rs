@@ -1,18 +1,22 @@
 //! Follows a job through strace's output: its working directories, descriptors, opens and reads.
 
+use std::borrow::Cow;
 use std::os::unix::ffi::OsStringExt;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use foreread_text::Line;
 use hashbrown::HashMap;
 use memchr::memmem;
 
 use super::builder::{Access, Builder, Happened};
-use super::lines::{Line, Lines};
+use super::lines::{Lines, MAX_LINE_BYTES};
+use super::processes::Processes;
 use super::quoted;
 use super::syscall::{self, Body, Call};
 
 const DAY: Duration = Duration::from_secs(86_400);
+const FORKS: [&[u8]; 4] = [b"clone", b"clone3", b"fork", b"vfork"];
 
 /// Where and when a call began.
 #[derive(Clone, Copy)]
@@ -22,12 +26,14 @@ struct Start {
     time: Option<Duration>,
 }
 
-#[derive(Default)]
 struct Follower {
+    processes: Processes,
+    /// The start of a line that a notice of strace's broke into.
+    interrupted: Vec<u8>,
     unfinished: HashMap<u32, (Start, Vec<u8>)>,
-    /// By pid, and descriptor or `None` for the working directory. Pid `None` has the latest of any process,
-    /// which stands in for what a thread or a child shares with its parent.
-    directories: HashMap<(Option<u32>, Option<u64>), Vec<u8>>,
+    /// By pid and descriptor. Pid `None` has the latest of any process, which stands in for what a thread or a
+    /// child shares with its parent.
+    directories: HashMap<(Option<u32>, u64), Vec<u8>>,
     /// The open behind each descriptor of a dataset's file, and the bytes read so far.
     files: HashMap<(u32, u64), (usize, u64)>,
     /// Added to times of day, once midnight has passed.
@@ -36,12 +42,17 @@ struct Follower {
 }
 
 pub fn read(lines: &mut Lines, builder: &mut Builder) -> anyhow::Result<()> {
-    let mut follower = Follower::default();
-    if let Ok(here) = std::env::current_dir() {
-        follower.directories.insert((None, None), here.into_os_string().into_vec());
-    }
+    let mut follower = Follower {
+        processes: Processes::new(std::env::current_dir().ok().map(|here| here.into_os_string().into_vec())),
+        interrupted: Vec::new(),
+        unfinished: HashMap::new(),
+        directories: HashMap::new(),
+        files: HashMap::new(),
+        days: Duration::ZERO,
+        latest: Duration::ZERO,
+    };
     while let Some(line) = lines.next()? {
-        match follower.follow(&line, builder) {
+        match follower.follow(line, builder) {
             Err(_) if !line.is_ended => {
                 builder.warn(format!("line {} is cut off, and is left out", line.number))
             }
@@ -53,14 +64,28 @@ pub fn read(lines: &mut Lines, builder: &mut Builder) -> anyhow::Result<()> {
 
 impl Follower {
     fn follow(&mut self, line: &Line, builder: &mut Builder) -> anyhow::Result<()> {
-        let Some(prefixed) = syscall::split_prefix(&line.text) else {
+        let mut text = Cow::Borrowed(&line.text[..]);
+        if !self.interrupted.is_empty() {
+            text = [&std::mem::take(&mut self.interrupted), &line.text[..]].concat().into();
+        }
+        if let Some(start) = syscall::before_notice(&text).filter(|start| start.len() <= MAX_LINE_BYTES) {
+            self.interrupted = start.to_vec();
+            return Ok(());
+        }
+        let Some(prefixed) = syscall::split_prefix(&text) else {
             bail!("{} is not strace's; have it write to its own file with -o", quoted(&line.text));
         };
         let start = Start {
             line: line.number,
-            pid: prefixed.pid,
+            pid: self.processes.identify(prefixed.pid, matches!(prefixed.body, Body::Resumed(_))),
             time: prefixed.time.map(|time| self.unwrap_day(time)),
         };
+        let is_fork = |half| syscall::name_of(half).is_some_and(|name| FORKS.contains(&name));
+        self.processes.saw(
+            start.pid,
+            line.number,
+            matches!(prefixed.body, Body::Unfinished(half) if is_fork(half)),
+        );
         match prefixed.body {
             Body::Whole(call) => return self.call(start, call, builder),
             Body::Unfinished(half) => _ = self.unfinished.insert(start.pid, (start, half.to_vec())),
@@ -70,6 +95,7 @@ impl Follower {
                     return self.call(start, &[&half, rest].concat(), builder);
                 }
             }
+            Body::Exit => self.processes.exited(start.pid),
             Body::Remark => {}
         }
         Ok(())
@@ -92,16 +118,26 @@ impl Follower {
             b"read" | b"pread64" | b"readv" | b"preadv" | b"preadv2" => Follower::read,
             b"chdir" | b"fchdir" => Follower::change_directory,
             b"close" => Follower::close,
-            _ => return Ok(()),
+            _ => {
+                self.follow_process(start.pid, name, text);
+                return Ok(());
+            }
         };
         let call =
             Call::parse(text).with_context(|| format!("{} is not a whole system call", quoted(text)))?;
         handle(self, start, &call, builder)
     }
 
-    fn remember(&mut self, pid: u32, descriptor: Option<u64>, path: Vec<u8>) {
-        self.directories.insert((None, descriptor), path.clone());
-        self.directories.insert((Some(pid), descriptor), path);
+    /// These calls name no file of the dataset, so one that does not parse is no error.
+    fn follow_process(&mut self, pid: u32, name: &[u8], text: &[u8]) {
+        let result = || Call::parse(text)?.value();
+        if name == b"execve" && result().is_some() {
+            self.processes.executed(pid);
+        } else if FORKS.contains(&name)
+            && let Some(child) = result().and_then(|child| child.try_into().ok())
+        {
+            self.processes.forked(pid, child, memmem::find(text, b"CLONE_FS").is_some());
+        }
     }
 
     /// The absolute path that the call names, by a path, a directory and a path, or a descriptor alone.
@@ -114,8 +150,13 @@ impl Follower {
         if path.starts_with(b"/") {
             return Some(path);
         }
-        let known = |pid| self.directories.get(&(pid, syscall::descriptor(base))).cloned();
-        let directory = syscall::annotated_path(base).or_else(|| known(Some(pid))).or_else(|| known(None))?;
+        let known = || match syscall::descriptor(base) {
+            Some(descriptor) => {
+                [Some(pid), None].iter().find_map(|&pid| self.directories.get(&(pid, descriptor))).cloned()
+            }
+            None => self.processes.directory(pid),
+        };
+        let directory = syscall::annotated_path(base).or_else(known)?;
         Some([&directory[..], b"/", &path].concat())
     }
 
@@ -136,7 +177,8 @@ impl Follower {
                 self.files.insert((start.pid, descriptor), (open, 0));
             }
         }
-        self.remember(start.pid, Some(descriptor), path);
+        self.directories.insert((None, descriptor), path.clone());
+        self.directories.insert((Some(start.pid), descriptor), path);
         Ok(())
     }
 
@@ -179,7 +221,7 @@ impl Follower {
 
     fn change_directory(&mut self, start: Start, call: &Call, _: &mut Builder) -> anyhow::Result<()> {
         if let Some(path) = self.path(start.pid, call).filter(|_| call.value().is_some()) {
-            self.remember(start.pid, None, super::root::normal(&path));
+            self.processes.change_directory(start.pid, super::root::normal(&path));
         }
         Ok(())
     }

@@ -16,7 +16,8 @@ pub enum Body<'a> {
     /// The start of a call that another thread's line interrupted.
     Unfinished(&'a [u8]),
     Resumed(&'a [u8]),
-    /// A signal, an exit, or a word from strace itself.
+    Exit,
+    /// A signal, or a word from strace itself.
     Remark,
 }
 
@@ -38,6 +39,14 @@ fn split_word(text: &[u8]) -> (&[u8], &[u8]) {
     (word, rest.trim_ascii_start())
 }
 
+/// What precedes `strace: Process 7 attached`. Without `-o`, strace writes that in the middle of a call, and the
+/// rest of the call on the next line.
+pub fn before_notice(line: &[u8]) -> Option<&[u8]> {
+    let line = line.trim_ascii_end().strip_suffix(b" attached")?;
+    let end = line.iter().rposition(|byte| !byte.is_ascii_digit())?;
+    line[..end].strip_suffix(b"strace: Process")
+}
+
 pub fn split_prefix(line: &[u8]) -> Option<Prefixed<'_>> {
     let line = line.trim_ascii();
     let mut rest = line.strip_prefix(b"[pid").map_or(line, <[u8]>::trim_ascii_start);
@@ -49,6 +58,8 @@ pub fn split_prefix(line: &[u8]) -> Option<Prefixed<'_>> {
     let time = time(word).inspect(|_| rest = after);
     let body = if let Some(resumed) = rest.strip_prefix(b"<... ") {
         Body::Resumed(&resumed[memchr::memchr(b'>', resumed)? + 1..])
+    } else if rest.starts_with(b"+++ exited") || rest.starts_with(b"+++ killed") {
+        Body::Exit
     } else if [&b"---"[..], b"+++", b"strace: ", b"[ Process"].iter().any(|mark| rest.starts_with(mark)) {
         Body::Remark
     } else if name_of(rest).is_none() {

@@ -1,71 +1,41 @@
 //! A table of opens, with a header. Only the path column is needed.
 
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, bail, ensure};
-use csv_core::{ReadFieldResult, ReaderBuilder};
 use foreread_proto::units::parse_size;
+use foreread_text::{Dialect, Line, PATH_HEADERS, Row, Splitter, header_key};
 use hashbrown::HashMap;
 
 use super::builder::{Access, Builder};
-use super::lines::{Line, Lines, MAX_LINE_BYTES, trim};
+use super::lines::{Lines, MAX_LINE_BYTES};
 use super::quoted;
 
-const DELIMITERS: [u8; 4] = *b",;\t|";
 /// Headers, in lower case and without spaces or signs, the clearest first.
-const PATH: &[&str] = &["path", "filepath", "file", "filename", "name"];
 const TIME: &[&str] = &["time", "timestamp", "ts", "start", "starttime", "seconds"];
 const THREAD: &[&str] = &["thread", "tid", "threadid", "pid", "worker", "workerid"];
 const BYTES: &[&str] = &["bytes", "size", "filesize", "sizebytes"];
 const WAITED: &[&str] = &["waited", "wait", "duration", "latency"];
 /// What may follow the name of a time column, with its length in seconds.
-const UNITS: [(&str, f64); 7] =
-    [("", 1.0), ("s", 1.0), ("sec", 1.0), ("seconds", 1.0), ("ms", 1e-3), ("us", 1e-6), ("ns", 1e-9)];
-
-/// Splits lines into cells. A quoted cell may go on over several lines.
-struct Splitter {
-    reader: csv_core::Reader,
-    cells: Vec<Vec<u8>>,
-    cell: Vec<u8>,
-}
-
-impl Splitter {
-    fn new(delimiter: u8) -> Splitter {
-        Splitter {
-            reader: ReaderBuilder::new().delimiter(delimiter).build(),
-            cells: Vec::new(),
-            cell: Vec::new(),
-        }
-    }
-
-    /// The row that ends on this line, if one does.
-    fn feed(&mut self, line: &[u8]) -> Option<Vec<Vec<u8>>> {
-        let mut part = [0; 256];
-        for mut input in [line, b"\n"] {
-            while !input.is_empty() {
-                let (result, read, written) = self.reader.read_field(input, &mut part);
-                input = &input[read..];
-                self.cell.extend_from_slice(&part[..written]);
-                if let ReadFieldResult::Field { record_end } = result {
-                    self.cells.push(match trim(&self.cell) {
-                        // A quote after a space does not quote, for the CSV reader.
-                        [b'"', inner @ .., b'"'] if self.cell[0] == b' ' => inner.to_vec(),
-                        cell => cell.to_vec(),
-                    });
-                    self.cell.clear();
-                    if record_end {
-                        return Some(std::mem::take(&mut self.cells));
-                    }
-                }
-            }
-        }
-        None
-    }
-}
+const UNITS: [(&str, f64); 8] = [
+    ("", 1.0),
+    ("s", 1.0),
+    ("sec", 1.0),
+    ("seconds", 1.0),
+    ("ms", 1e-3),
+    ("us", 1e-6),
+    ("ns", 1e-9),
+    ("days", DAY),
+];
+const DAY: f64 = 86_400.0;
+/// A spreadsheet counts days from 1900. These are the years 2000 to 2099.
+const SERIAL_DATES: Range<f64> = 36_526.0..73_051.0;
+/// No job opens files from a NAS this many seconds apart, on average.
+const IMPLAUSIBLE_GAP: f64 = 20e-6;
 
 struct Columns {
-    delimiter: u8,
-    header: Vec<Vec<u8>>,
+    header: Row,
     path: usize,
     thread: Option<usize>,
     bytes: Option<usize>,
@@ -74,23 +44,9 @@ struct Columns {
     waited: Option<(usize, f64)>,
 }
 
-fn plain(cell: &[u8]) -> String {
-    String::from_utf8_lossy(cell)
-        .replace('µ', "u")
-        .chars()
-        .filter(|c| c.is_alphanumeric())
-        .collect::<String>()
-        .to_lowercase()
-}
-
-pub fn is_path_header(cell: &[u8]) -> bool {
-    PATH.contains(&plain(cell).as_str())
-}
-
 impl Columns {
-    fn in_header(line: &Line, delimiter: u8) -> Option<Columns> {
-        let header = Splitter::new(delimiter).feed(&line.text)?;
-        let names: Vec<String> = header.iter().map(|cell| plain(cell)).collect();
+    fn in_header(header: &Row) -> Option<Columns> {
+        let names: Vec<String> = header.cells().map(header_key).collect();
         let find = |wanted: &str| names.iter().position(|name| name == wanted);
         let any = |wanted: &[&str]| wanted.iter().find_map(|name| find(name));
         let timed = |wanted: &[&str]| {
@@ -100,84 +56,127 @@ impl Columns {
             wanted.iter().find_map(with_unit)
         };
         let (thread, bytes, time, waited) = (any(THREAD), any(BYTES), timed(TIME), timed(WAITED));
-        Some(Columns { delimiter, path: any(PATH)?, header, thread, bytes, time, waited })
+        Some(Columns { path: any(PATH_HEADERS)?, header: header.clone(), thread, bytes, time, waited })
     }
 
-    /// The header's line, and its columns. Of several, it is the one that names the most: a title may say "File".
-    fn find(head: &[Line]) -> Option<(u64, Columns)> {
-        let headers = head.iter().flat_map(|line| {
-            DELIMITERS
-                .into_iter()
-                .filter_map(|delimiter| Some((line.number, Columns::in_header(line, delimiter)?)))
-        });
-        headers.rev().max_by_key(|(_, columns)| {
-            let Columns { thread, bytes, time, waited, .. } = columns;
-            [thread.is_some(), bytes.is_some(), time.is_some(), waited.is_some()]
-                .iter()
-                .filter(|&&has| has)
-                .count()
-        })
+    fn count(&self) -> usize {
+        let others =
+            [self.thread.is_some(), self.bytes.is_some(), self.time.is_some(), self.waited.is_some()];
+        1 + others.iter().filter(|&&has| has).count()
+    }
+
+    /// The header's line, dialect and columns. Of several, it is the one that names the most: a title may say "File".
+    fn find(head: &[Line]) -> Option<(u64, Dialect, Columns)> {
+        let as_header = |line: &Line| {
+            let named = |row: &Row| Columns::in_header(row).map_or(0, |columns| columns.count());
+            let sniffed = Dialect::sniff(&line.text, named).unwrap_or(Dialect::COMMAS);
+            let dialect = Dialect { quoting: true, ..sniffed };
+            Some((
+                line.number,
+                dialect,
+                Columns::in_header(Splitter::new(dialect).feed(line.number, &line.text)?)?,
+            ))
+        };
+        head.iter().filter_map(as_header).rev().max_by_key(|(.., columns)| columns.count())
     }
 }
 
 /// Whether there is a header, or nearly every line has the same delimiter within it.
 pub fn is_one(head: &[Line]) -> bool {
-    let divides = |delimiter: u8| {
-        let is_divided = |line: &&Line| {
-            line.text.split(|&byte| byte == delimiter).filter(|cell| !trim(cell).is_empty()).count() > 1
-        };
-        head.iter().filter(is_divided).count() * 4 > head.len() * 3
-    };
-    Columns::find(head).is_some_and(|(_, columns)| columns.header.len() > 1)
-        || DELIMITERS.into_iter().any(divides)
+    let text = head.iter().map(|line| &line.text[..]).collect::<Vec<_>>().join(&b'\n');
+    let is_divided = |row: &Row| row.cells().filter(|cell| !cell.is_empty()).count() > 1;
+    let divides = |dialect: Dialect| dialect.rows(&text).filter(is_divided).count() * 4 > head.len() * 3;
+    Columns::find(head).is_some_and(|(.., columns)| columns.header.width() > 1)
+        || Dialect::sniff(&text, |row| is_divided(row).into()).is_some_and(divides)
 }
 
 pub fn read(head: &[Line], lines: &mut Lines, builder: &mut Builder) -> anyhow::Result<()> {
-    let Some((header_line, columns)) = Columns::find(head) else {
+    let Some((header_line, dialect, columns)) = Columns::find(head) else {
         bail!(
             "line {}: no header names a path column; add one such as time,thread,path,bytes, \
              or pass --format list if each line is just a path",
             head.first().map_or(1, |line| line.number)
         );
     };
-    let mut splitter = Splitter::new(columns.delimiter);
-    let mut threads = HashMap::new();
-    // Where a row that is not yet complete began, and its length so far.
-    let mut open_row: Option<(u64, usize)> = None;
-    while let Some(line) = lines.next()? {
-        if line.number <= header_line || (open_row.is_none() && line.text.starts_with(b"# ")) {
+    let mut splitter = Splitter::new(dialect);
+    let (mut threads, mut times) = (HashMap::new(), Times::default());
+    while splitter.open_row().is_none_or(|(_, bytes)| bytes <= MAX_LINE_BYTES)
+        && let Some(line) = lines.next()?
+    {
+        if line.number <= header_line || (splitter.open_row().is_none() && line.text.starts_with(b"# ")) {
             continue;
         }
-        let (number, length) = open_row.take().unwrap_or((line.number, 0));
-        match splitter.feed(&line.text) {
-            Some(row) if row == columns.header || row.iter().all(Vec::is_empty) => {}
-            Some(row) => {
-                add_row(&row, &columns, &mut threads, builder).with_context(|| format!("line {number}"))?
+        if let Some(row) = splitter.feed(line.number, &line.text)
+            && !row.cells().eq(columns.header.cells())
+            && !row.cells().all(<[u8]>::is_empty)
+        {
+            if row.cell(columns.path).is_empty() && row.cells().any(|cell| header_key(cell) == "total") {
+                continue;
             }
-            None => open_row = Some((number, length + line.text.len())),
-        }
-        if open_row.is_some_and(|(_, length)| length > MAX_LINE_BYTES) {
-            break;
+            let at = add_row(row, &columns, &mut threads, builder)
+                .with_context(|| format!("line {}", row.line))?;
+            times.add(row.line, at);
         }
     }
-    open_row.map_or(Ok(()), |(number, _)| bail!("line {number}: a quote is never closed"))
+    if let Some((number, _)) = splitter.open_row() {
+        bail!("line {number}: a quote is never closed");
+    }
+    let header = columns.time.map(|(column, _)| header_key(columns.header.cell(column)));
+    let has_no_unit = header.is_some_and(|header| header != "seconds" && TIME.contains(&header.as_str()));
+    if has_no_unit { times.check_for_serial_dates(builder) } else { Ok(()) }
 }
 
+/// The extent of a table's times, in seconds.
+#[derive(Default)]
+struct Times {
+    count: u64,
+    first_line: u64,
+    least: f64,
+    most: f64,
+}
+
+impl Times {
+    fn add(&mut self, line: u64, at: Option<Duration>) {
+        let Some(at) = at.map(|at| at.as_secs_f64()) else { return };
+        if self.count == 0 {
+            (self.first_line, self.least) = (line, at);
+        }
+        (self.count, self.least, self.most) = (self.count + 1, self.least.min(at), self.most.max(at));
+    }
+
+    /// `46053.5` may be a spreadsheet's date, or seconds since midnight or boot. It is refused where seconds
+    /// would make the job absurdly quick, and else gets a warning.
+    fn check_for_serial_dates(&self, builder: &mut Builder) -> anyhow::Result<()> {
+        if self.count < 2 || !SERIAL_DATES.contains(&self.least) || !SERIAL_DATES.contains(&self.most) {
+            return Ok(());
+        }
+        let message = format!(
+            "line {}: times such as {} may be a spreadsheet's dates, which count days; \
+             name the column time_days if they are, or time_s if they are seconds",
+            self.first_line, self.least
+        );
+        ensure!(self.most - self.least >= (self.count as f64 * IMPLAUSIBLE_GAP).max(1.0), message);
+        builder.warn(format!("{message}. They are taken as seconds"));
+        Ok(())
+    }
+}
+
+/// Returns the row's time.
 fn add_row(
-    row: &[Vec<u8>],
+    row: &Row,
     columns: &Columns,
     threads: &mut HashMap<Vec<u8>, u32>,
     builder: &mut Builder,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<Option<Duration>> {
     ensure!(
-        row.iter().skip(columns.header.len()).all(Vec::is_empty),
+        row.cells().skip(columns.header.width()).all(<[u8]>::is_empty),
         "it has {} cells, and the header {}; put quotes round a cell that holds the delimiter",
-        row.len(),
-        columns.header.len()
+        row.width(),
+        columns.header.width()
     );
-    let cell = |column: usize| row.get(column).map(|cell| &cell[..]).filter(|cell| !cell.is_empty());
+    let cell = |column: usize| Some(row.cell(column)).filter(|cell| !cell.is_empty());
     let needed = |column: usize| {
-        cell(column).with_context(|| format!("its {} cell is empty", quoted(&columns.header[column])))
+        cell(column).with_context(|| format!("its {} cell is empty", quoted(columns.header.cell(column))))
     };
     let time = |cell: &[u8], unit: f64| {
         seconds(cell, unit).with_context(|| {
@@ -204,14 +203,14 @@ fn add_row(
             .unwrap_or_default(),
         bytes: columns.bytes.and_then(cell).map(size).transpose()?,
     };
-    builder.add_listed_open(path, access)
+    builder.add_listed_open(path, access).map(|()| access.at)
 }
 
 /// A number in `unit`, with a decimal point or comma, or else a date and time.
 fn seconds(cell: &[u8], unit: f64) -> Option<Duration> {
     let text = str::from_utf8(cell).ok()?;
     let Ok(number) = text.replace(',', ".").parse::<f64>() else {
-        let time = humantime::parse_rfc3339_weak(&text.replace(',', ".")).ok()?;
+        let time = humantime::parse_rfc3339_weak(&text.replace(',', ".").replace('/', "-")).ok()?;
         return time.duration_since(SystemTime::UNIX_EPOCH).ok();
     };
     (number >= 0.0 && number.is_finite()).then(|| Duration::from_micros((number * unit * 1e6).round() as u64))

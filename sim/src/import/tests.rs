@@ -86,6 +86,8 @@ fn a_table_reads_the_same_however_it_was_saved() {
         "path,bytes,time_ms,tid\ncat/a.jpg,1.2kB,500,7\n\"dog/b c.jpg\",\"3,400\",750,8\ncat/é.jpg,56,1500,7"
             .into(),
         CSV.replace("\n0.", "\n2026-01-31 08:00:00.").replace("\n1.", "\n2026-01-31T08:00:01."),
+        CSV.replace("\n0.", "\n2026/01/31 08:00:00.").replace("\n1.", "\n2026/01/31 08:00:01."),
+        format!("{CSV}Total,,,4656\n"),
     ];
     for saved in as_people_save(CSV).into_iter().chain(others.map(String::into_bytes)) {
         assert_eq!(opens(&saved), clean, "{}", printable(&saved));
@@ -142,6 +144,64 @@ fn strace_may_have_any_prefix_and_be_cut_off() {
     assert_eq!(opens(format!("{a}\n[pid    12] {b}\n")), ["0 1 d/a - 0", "0 13 d/b - 0"]);
     assert_eq!(opens(format!("5 23:59:59.5 {a}\n5 00:00:00.5 {b}\n")), ["0 5 d/a - 0", "1000000 5 d/b - 0"]);
     assert_eq!(opens(format!("5<python> {a}\n5<python> {}", &b[..20])), ["0 5 d/a - 0"]);
+}
+
+#[test]
+fn each_process_has_its_own_working_directory() {
+    let trace = |lines: &str| {
+        let lines = format!("1 chdir(\"/data\") = 0\n{}\n", lines.replace("; ", "\n"));
+        let lines = lines.replace("OPEN", "openat(AT_FDCWD, \"a.jpg\", O_RDONLY) = 3");
+        opens(lines.replace("LEAVE", "chdir(\"/other\") = 0")).concat()
+    };
+    for (lines, expected) in [
+        // With no calls that start children.
+        ("2 LEAVE; 2 +++ exited with 0 +++; 3 OPEN", "data"),
+        ("2 LEAVE; 1 OPEN", "data"),
+        ("2 LEAVE; 3 OPEN", "other"),
+        ("3 close(9) = 0; 1 LEAVE; 3 OPEN", "other"),
+        // With them.
+        ("1 vfork() = 2; 1 fork() = 3; 2 LEAVE; 3 OPEN", "data"),
+        ("1 fork() = 2; 1 vfork( <unfinished ...>; 2 LEAVE; 3 OPEN; 1 <... vfork resumed>) = 3", "data"),
+        ("1 vfork( <unfinished ...>; 2 LEAVE; 1 <... vfork resumed>) = 2; 2 OPEN", "other"),
+        ("1 clone(child_stack=NULL, flags=SIGCHLD) = 2; 1 LEAVE; 2 OPEN", "data"),
+        ("1 clone3({flags=CLONE_VM|CLONE_FS} => {parent_tid=[2]}, 88) = 2; 2 LEAVE; 1 OPEN", "other"),
+    ] {
+        assert!(trace(lines).contains(&format!(" {expected}/a.jpg ")), "{lines}: {}", trace(lines));
+    }
+}
+
+#[test]
+fn strace_may_write_to_standard_error() {
+    let trace = r#"chdir("/other") = 0
+        clone(child_stack=NULL, flags=SIGCHLDstrace: Process 8 attached
+        , child_tidptr=0x7f9b00106a10) = 8
+        [pid 8] chdir("/usr") = 0
+        [pid 7] chdir("/data") = 0
+        [pid 8] +++ exited with 0 +++
+        openat(AT_FDCWD, "a.jpg", O_RDONLY) = 3
+        vfork(strace: Process 9 attached
+         <unfinished ...>
+        [pid 9] execve("/bin/python", ["python"], 0x55f1 /* 45 vars */) = 0
+        [pid 7] <... vfork resumed>) = 9
+        [pid 9] chdir("val") = 0
+        [pid 7] +++ exited with 0 +++
+        openat(AT_FDCWD, "b.jpg", O_RDONLY) = 3
+"#;
+    assert_eq!(opens(trace), ["0 1 data/a.jpg - 0", "0 10 data/val/b.jpg - 0"]);
+}
+
+#[test]
+fn a_spreadsheets_dates_are_never_taken_as_seconds_in_silence() {
+    let table = |header: &str, last: &str| format!("{header},path\n46053.25,a.jpg\n{last},b.jpg\n");
+    let refusal = refusal(table("time", "46053.5"), None);
+    assert!(
+        refusal.starts_with("line 2: times such as 46053.25") && refusal.contains("time_days"),
+        "{refusal}"
+    );
+    assert_eq!(opens(table("time_days", "46053.5"))[1], "21600000000 0 b.jpg - 0");
+    assert_eq!(opens(table("time_s", "46053.5"))[1], "250000 0 b.jpg - 0");
+    let imported = import(table("time", "46060").as_bytes(), None, None, Vec::new()).unwrap();
+    assert!(imported.warnings[0].contains("taken as seconds"), "{imported:?}");
 }
 
 #[test]

@@ -123,7 +123,7 @@ fn extension(tree: &Tree, file: FileId) -> &[u8] {
 }
 
 /// The opens of a phase, by worker.
-struct Crew {
+struct WorkerGroup {
     span: Range<usize>,
     stints: Vec<Stint>,
     /// The opens of threads that are not workers.
@@ -170,25 +170,25 @@ impl Inference<'_> {
         let mut cuts = epochs::handovers(&workers);
         cuts.push(self.epochs[0].start);
         cuts.sort_unstable();
-        let crews: Vec<Crew> = epochs::pieces(cuts, self.opens.len())
+        let groups: Vec<WorkerGroup> = epochs::pieces(cuts, self.opens.len())
             .into_iter()
-            .map(|span| self.crew(span, &workers))
+            .map(|span| self.worker_group(span, &workers))
             .collect();
-        let paces = self.paces(&crews);
+        let paces = self.paces(&groups);
         let pool_step = pool.map_or(0.0, |_| self.quickest_unstalled_step());
         let mut previous_end = 0;
         let mut longest = 0;
-        for crew in &crews {
-            let pace = match paces.get(&crew.size) {
-                Some(&pace) if crew.span.start >= self.epochs[0].start => pace,
-                _ => Pace::unpaused(self.usual_gap(crew.span.clone())),
+        for group in &groups {
+            let pace = match paces.get(&group.size) {
+                Some(&pace) if group.span.start >= self.epochs[0].start => pace,
+                _ => Pace::unpaused(self.usual_gap(group.span.clone())),
             };
-            for span in self.split_where_idle(crew.span.clone(), &pace) {
-                let part = self.crew(span, &workers);
+            for span in self.split_where_idle(group.span.clone(), &pace) {
+                let part = self.worker_group(span, &workers);
                 let (size, step) = match pool {
                     Some(size) => (size, pool_step),
                     None => {
-                        (crew.size.max(1), pace.round as f64 / (crew.size.max(1) * pace.batch_size) as f64)
+                        (group.size.max(1), pace.round as f64 / (group.size.max(1) * pace.batch_size) as f64)
                     }
                 };
                 let step = self.add_phase(job, &part, &pace, (size, is_pool), step, &mut previous_end);
@@ -211,7 +211,7 @@ impl Inference<'_> {
         Ok(())
     }
 
-    fn crew(&self, span: Range<usize>, workers: &HashMap<u32, Range<usize>>) -> Crew {
+    fn worker_group(&self, span: Range<usize>, workers: &HashMap<u32, Range<usize>>) -> WorkerGroup {
         let mut stints: Vec<Stint> = Vec::new();
         let mut stint_of: HashMap<u32, usize> = HashMap::new();
         let mut others = Vec::new();
@@ -230,15 +230,16 @@ impl Inference<'_> {
         let lives = stints
             .iter()
             .map(|stint| (stint.opens[0].into(), u64::from(stint.opens[stint.opens.len() - 1]) + 1));
-        Crew { size: most_at_once(lives), span, stints, others }
+        WorkerGroup { size: most_at_once(lives), span, stints, others }
     }
 
-    /// Crews of one size are taken to be one loader, so that an epoch that never got ahead of the
+    /// Groups of one size are taken to be one loader, so that an epoch that never got ahead of the
     /// accelerator can borrow the pace of one that did.
-    fn paces(&self, crews: &[Crew]) -> BTreeMap<usize, Pace> {
+    fn paces(&self, groups: &[WorkerGroup]) -> BTreeMap<usize, Pace> {
         let mut loaders: BTreeMap<usize, Vec<&Stint>> = BTreeMap::new();
-        for crew in crews.iter().filter(|crew| crew.span.start >= self.epochs[0].start && crew.size > 0) {
-            loaders.entry(crew.size).or_default().extend(&crew.stints);
+        for group in groups.iter().filter(|group| group.span.start >= self.epochs[0].start && group.size > 0)
+        {
+            loaders.entry(group.size).or_default().extend(&group.stints);
         }
         let measure = |stints: &[&Stint]| {
             let pace = Pace::measure(self.opens, stints);
@@ -285,11 +286,11 @@ impl Inference<'_> {
         self.epochs.partition_point(|epoch| epoch.start <= open as usize) as u32
     }
 
-    fn drafts<'a>(&self, crew: &'a Crew, pace: &Pace, is_pool: bool) -> Vec<Draft<'a>> {
-        let other = (!is_pool).then_some(crew.stints.len() as u32);
+    fn drafts<'a>(&self, group: &'a WorkerGroup, pace: &Pace, is_pool: bool) -> Vec<Draft<'a>> {
+        let other = (!is_pool).then_some(group.stints.len() as u32);
         let mut drafts: Vec<Draft> =
-            crew.others.chunks(1).map(|opens| Draft { opens, worker: other, gap_after: None }).collect();
-        for (worker, stint) in crew.stints.iter().enumerate() {
+            group.others.chunks(1).map(|opens| Draft { opens, worker: other, gap_after: None }).collect();
+        for (worker, stint) in group.stints.iter().enumerate() {
             let mut end = 0;
             for run in stint.whole_runs(self.opens, pace) {
                 for run in stint.opens[run].chunk_by(|&a, &b| self.epoch_of(a) == self.epoch_of(b)) {
@@ -325,15 +326,15 @@ impl Inference<'_> {
     fn add_phase(
         &self,
         job: &mut Job,
-        crew: &Crew,
+        group: &WorkerGroup,
         pace: &Pace,
         (size, is_pool): (usize, bool),
         estimate: f64,
         previous_end: &mut Micros,
     ) -> f64 {
-        let recorded = &self.opens[crew.span.clone()];
-        let drafts = self.drafts(crew, pace, is_pool);
-        let workers = if is_pool { size } else { crew.stints.len() + 1 } as u32;
+        let recorded = &self.opens[group.span.clone()];
+        let drafts = self.drafts(group, pace, is_pool);
+        let workers = if is_pool { size } else { group.stints.len() + 1 } as u32;
         let batches_ahead = size * self.timing.prefetch_factor.unwrap_or(PREFETCH_FACTOR) as usize;
         let ahead =
             batches_ahead * if is_pool { self.timing.batch_size.unwrap_or(BATCH_SIZE) as usize } else { 1 };
@@ -344,7 +345,7 @@ impl Inference<'_> {
         let course = Course { batches: drafts.iter().map(with_waits).collect(), workers, ahead };
         let is_long = drafts.len() > 4 * ahead;
         let shown = match estimate {
-            _ if pace.synchronous || crew.span.start < self.epochs[0].start => 0.0,
+            _ if pace.synchronous || group.span.start < self.epochs[0].start => 0.0,
             step if step > 0.0 && is_long && stalled_share(recorded, size) < STALLED_SHARE => {
                 course.fit(step, span_of(recorded))
             }
@@ -358,7 +359,7 @@ impl Inference<'_> {
         let assumed = (!self.timed).then(|| super::STEP_FOR_EACH_SAMPLE * pace.batch_size as u32);
         let ranks = if pace.synchronous { 1 } else { self.timing.ranks.unwrap_or(1) };
         let batch_size = self.timing.batch_size.map_or(pace.batch_size, |size| size as usize);
-        let given = self.timing.step.or(assumed).filter(|_| crew.span.start >= self.epochs[0].start);
+        let given = self.timing.step.or(assumed).filter(|_| group.span.start >= self.epochs[0].start);
         let given = given.map(|step| micros(step) as f64 / (batch_size as f64 * f64::from(ranks)));
         let first = job.batches.len();
         for draft in &drafts {
@@ -370,7 +371,7 @@ impl Inference<'_> {
                         gap.saturating_sub(pace.work)
                     }
                 }
-                (None, None) if pace.synchronous && draft.worker < Some(crew.stints.len() as u32) => {
+                (None, None) if pace.synchronous && draft.worker < Some(group.stints.len() as u32) => {
                     pace.usual_pause
                 }
                 _ => (given.unwrap_or(shown) * draft.opens.len() as f64).round() as Micros,
@@ -384,7 +385,7 @@ impl Inference<'_> {
             );
         }
         let before = |open: usize| self.positions.partition_point(|&after| after < open);
-        for scripted in &mut job.script[before(crew.span.start)..before(crew.span.start + 1)] {
+        for scripted in &mut job.script[before(group.span.start)..before(group.span.start + 1)] {
             scripted.before_phase = true;
         }
         let batches = first..job.batches.len();

@@ -5,25 +5,26 @@ mod lru;
 mod never_replace;
 mod oracle;
 
-use foreread_predictor::{Action, Engine, Event, FileId, Outcome, Placement, Settings, Tier, Time, Victims};
+use foreread_predictor::{Action, Driver, Event, FileId, Outcome, Placement, Step, Tier, Time, Victims};
 use serde::Serialize;
 
+use crate::Setup;
 use crate::job::Job;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Policy {
-    /// The daemon's own predictor
+    /// Predicts the job's order and fetches ahead, as a mount does
     Foreread,
-    /// No cache
+    /// No cache: the bare NAS
     None,
     /// Evicts the least recently used file
     Lru,
     /// Fills once, and never evicts
     NeverReplace,
-    /// Knows the future, and evicts by it, but never fetches ahead
+    /// The best that a cache can do without fetching ahead: it knows the future, and evicts by it
     Belady,
-    /// Knows the future, and fetches ahead
+    /// A perfect prediction: it knows the future, and fetches ahead
     Oracle,
 }
 
@@ -47,20 +48,21 @@ impl Policy {
         matches!(self, Policy::Foreread | Policy::Oracle)
     }
 
-    pub(crate) fn start<'a>(self, job: &'a Job, node: u32, settings: &Settings) -> Box<dyn Cache + 'a> {
+    pub(crate) fn start<'a>(self, job: &'a Job, node: u32, setup: &Setup) -> Box<dyn Cache + 'a> {
+        let settings = &setup.settings;
         match self {
-            Policy::Foreread => Box::new(Engine::new(settings.clone())),
+            Policy::Foreread => Box::new(Driver::new(settings, setup.search_cores as usize)),
             Policy::None => Box::new(never_replace::NeverReplace::new(0)),
             Policy::Lru => Box::new(lru::Lru::new(settings.disk_bytes)),
             Policy::NeverReplace => Box::new(never_replace::NeverReplace::new(settings.disk_bytes)),
             Policy::Belady => Box::new(belady::Belady::new(job, node, settings.disk_bytes)),
-            Policy::Oracle => Box::new(oracle::Oracle::new(job, node, settings)),
+            Policy::Oracle => Box::new(oracle::Oracle::new(job, node, setup)),
         }
     }
 }
 
 /// One node's cache. The replay moves the bytes and knows what is held; the cache only decides. The methods
-/// mean what [`Engine`]'s of the same names do.
+/// mean what those of the same names do in the predictor.
 pub(crate) trait Cache {
     fn observe(&mut self, _now: Time, _event: &Event) {}
 
@@ -70,18 +72,14 @@ pub(crate) trait Cache {
     /// Called only for a file that is not held.
     fn place(&mut self, now: Time, file: FileId, bytes: u64) -> Placement;
 
-    fn next_action(&mut self, _now: Time) -> Option<Action> {
-        None
+    fn step(&mut self, _now: Time) -> Step {
+        Step::default()
     }
 
     fn finished(&mut self, _now: Time, _action: Action, _outcome: Outcome) {}
 
-    fn take_evictions(&mut self) -> Vec<FileId> {
-        Vec::new()
-    }
-
-    /// For what only the real predictor does: searches, timers and reports.
-    fn engine(&mut self) -> Option<&mut Engine> {
+    /// For what only the real predictor does: searches, warm starts and reports.
+    fn driver(&mut self) -> Option<&mut Driver> {
         None
     }
 }
@@ -90,28 +88,24 @@ fn on_disk(evict: Victims) -> Placement {
     Placement { tier: Some(Tier::Disk), evict }
 }
 
-impl Cache for Engine {
+impl Cache for Driver {
     fn observe(&mut self, now: Time, event: &Event) {
-        Engine::observe(self, now, event);
+        self.engine_mut().observe(now, event);
     }
 
     fn place(&mut self, now: Time, file: FileId, bytes: u64) -> Placement {
-        Engine::place(self, now, file, bytes)
+        self.engine_mut().place(now, file, bytes)
     }
 
-    fn next_action(&mut self, now: Time) -> Option<Action> {
-        Engine::next_action(self, now)
+    fn step(&mut self, now: Time) -> Step {
+        Driver::step(self, now)
     }
 
     fn finished(&mut self, now: Time, action: Action, outcome: Outcome) {
-        Engine::finished(self, now, action, outcome);
+        self.engine_mut().finished(now, action, outcome);
     }
 
-    fn take_evictions(&mut self) -> Vec<FileId> {
-        Engine::take_evictions(self)
-    }
-
-    fn engine(&mut self) -> Option<&mut Engine> {
+    fn driver(&mut self) -> Option<&mut Driver> {
         Some(self)
     }
 }

@@ -26,6 +26,7 @@ pub struct Request {
     pub bytes: u64,
     /// Workers that wait for it.
     pub waiting: Vec<u32>,
+    /// When it was made. As on a real mount, a wait for a slot is part of its time.
     pub started: Micros,
     pub unsent: u64,
 }
@@ -71,8 +72,7 @@ impl Link {
             && let Some(id) = self.demands.pop_front().or_else(|| self.prefetches.pop_front())
         {
             self.free_slots -= 1;
-            let request = &mut self.requests[id as usize];
-            request.started = clock.now;
+            let request = &self.requests[id as usize];
             clock.after(request.trips.saturating_mul(self.round_trip), Timer::Opened { request: id });
         }
     }

@@ -31,7 +31,7 @@ pub struct Loader {
     /// For each batch that was handed out and not yet taken, whether it is read.
     is_ready: VecDeque<bool>,
     /// The next batch that the accelerator takes.
-    next: usize,
+    pub next: usize,
     is_stepping: bool,
     /// How much of the script the nodes have heard.
     told: usize,

@@ -23,6 +23,7 @@ use crate::{Nas, Policy, Run};
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub nas: Nas,
+    /// As given to a mount: the sizes are the whole of `--cache-size` and `--memory`.
     pub settings: Settings,
     /// Idle cores on each node, for seed searches.
     pub search_cores: u32,
@@ -54,15 +55,25 @@ struct Replay<'a> {
 }
 
 pub fn replay<'a>(job: &'a Job, policy: Policy, setup: &'a Setup, tap: Option<Tap<'a>>) -> Run {
+    replay_with_progress(job, policy, setup, tap, |_| {})
+}
+
+/// `progress` is told now and then what share of the batches is done.
+pub(crate) fn replay_with_progress<'a>(
+    job: &'a Job,
+    policy: Policy,
+    setup: &'a Setup,
+    tap: Option<Tap<'a>>,
+    mut progress: impl FnMut(f64),
+) -> Run {
+    let batches = job.phases.last().map_or(1, |phase| phase.batches.end.max(1));
     let mut replay = Replay {
         job,
         policy,
         setup,
         clock: Clock::default(),
         loader: loader::Loader::default(),
-        nodes: (0..job.nodes)
-            .map(|node| node::Node::new(job, policy.start(job, node, &setup.settings)))
-            .collect(),
+        nodes: (0..job.nodes).map(|node| node::Node::new(job, policy.start(job, node, setup))).collect(),
         link: link::Link::new(&setup.nas, job),
         tally: tally::Tally::new(job),
         tap,
@@ -71,6 +82,9 @@ pub fn replay<'a>(job: &'a Job, policy: Policy, setup: &'a Setup, tap: Option<Ta
     while replay.loader.phase < job.phases.len()
         && let Some(timer) = replay.clock.advance()
     {
+        if matches!(timer, Timer::StepDone | Timer::OwnStepDone { .. } | Timer::Searched { .. }) {
+            progress(replay.loader.next as f64 / batches as f64);
+        }
         match timer {
             Timer::BeforePhase => replay.before_phase(),
             Timer::FileUsed { worker } => replay.file_used(worker),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
-use foreread_predictor::{Action, Event, FileId, Outcome, Served, Tier, preload};
+use foreread_predictor::{Action, Driver, Event, FileId, Outcome, Served, Tier, preload};
 use foreread_proto::trace::Record;
 
 use super::Replay;
@@ -92,7 +92,7 @@ impl Replay<'_> {
         self.tell(node, event);
         if let Event::Removed { id } = *event
             && id.index() < self.job.sizes.len()
-            && let Some(engine) = self.nodes[node as usize].cache.engine()
+            && let Some(engine) = self.nodes[node as usize].cache.driver().map(Driver::engine_mut)
         {
             engine.dropped(id);
             self.set_held(node, id, false, false);
@@ -108,7 +108,7 @@ impl Replay<'_> {
             return;
         }
         let (job, now) = (self.job, self.clock.time());
-        if let Some(engine) = self.nodes[node as usize].cache.engine() {
+        if let Some(engine) = self.nodes[node as usize].cache.driver().map(Driver::engine_mut) {
             job.warm_start.learned.iter().for_each(|learned| engine.restore_learned(learned));
         }
         for &(file, _, pinned) in
@@ -118,7 +118,7 @@ impl Replay<'_> {
                 continue;
             }
             let cache = &mut self.nodes[node as usize].cache;
-            if let Some(engine) = cache.engine() {
+            if let Some(engine) = cache.driver().map(Driver::engine_mut) {
                 engine.restore_file(file, job.size(file), pinned);
                 self.set_held(node, file, true, false);
             } else {
@@ -190,7 +190,7 @@ impl Replay<'_> {
             trips,
             bytes,
             waiting: Vec::new(),
-            started: 0,
+            started: self.clock.now,
             unsent: bytes,
         };
         self.link.submit(&mut self.clock, request)

@@ -1,8 +1,8 @@
-//! A sidecar's planner: when it asks its cache for work, and the seed searches that it runs.
+//! A sidecar's planner: it carries out the steps of the predictor's driver, in virtual time.
 
 use std::thread::JoinHandle;
 
-use foreread_predictor::{Action, Answer, PLAN_INTERVAL};
+use foreread_predictor::{Action, Answer, PLAN_INTERVAL, Step, Task, Time};
 use slab::Slab;
 
 use super::node::Node;
@@ -44,38 +44,41 @@ impl Replay<'_> {
     /// Carries out whatever the cache wants now.
     fn plan(&mut self, node: u32) {
         let now = self.clock.time();
-        let mut is_planning = true;
-        while std::mem::take(&mut is_planning) {
-            let mut actions = Vec::new();
-            while let Some(action) = self.nodes[node as usize].cache.next_action(now) {
-                if let Action::Fetch { file, .. } = action {
+        let mut has_news = true;
+        while std::mem::take(&mut has_news) {
+            let Step { evictions, actions, tasks, wake_at, .. } = self.nodes[node as usize].cache.step(now);
+            for action in &actions {
+                if let Action::Fetch { file, .. } = *action {
                     self.preload(node, file);
                 }
-                actions.push(action);
             }
-            let evictions = self.nodes[node as usize].cache.take_evictions();
             self.evict(node, evictions);
             for action in actions {
                 if let Err(outcome) = self.start(node, action) {
                     self.nodes[node as usize].cache.finished(now, action, outcome);
-                    is_planning = true;
+                    has_news = true;
                 }
             }
+            tasks.into_iter().for_each(|task| self.search(node, task));
+            self.wake_at(node, wake_at);
         }
-        let Node { cache, planner: Planner { searches, wake_at, rests_until, .. }, .. } =
-            &mut self.nodes[node as usize];
-        let Some(engine) = cache.engine() else { return };
-        *rests_until = self.clock.now.saturating_add(micros(PLAN_INTERVAL));
-        while searches.len() < self.setup.search_cores as usize
-            && let Some(task) = engine.next_task(now)
-        {
-            let cost = micros(task.cost()).max(1);
-            self.tally.now().searched += cost as f64;
-            let task = searches.insert(std::thread::spawn(|| task.run())) as u32;
-            self.clock.after(cost, Timer::Searched { node, task });
+        let Node { cache, planner, .. } = &mut self.nodes[node as usize];
+        if cache.driver().is_some() {
+            planner.rests_until = self.clock.now.saturating_add(micros(PLAN_INTERVAL));
         }
-        if let Some(due) =
-            engine.next_wake().map(|due| micros(due).max(self.clock.now.saturating_add(SOONEST_WAKE)))
+    }
+
+    fn search(&mut self, node: u32, task: Task) {
+        let cost = micros(task.cost()).max(1);
+        self.tally.now().searched += cost as f64;
+        let task =
+            self.nodes[node as usize].planner.searches.insert(std::thread::spawn(|| task.run())) as u32;
+        self.clock.after(cost, Timer::Searched { node, task });
+    }
+
+    fn wake_at(&mut self, node: u32, due: Option<Time>) {
+        let wake_at = &mut self.nodes[node as usize].planner.wake_at;
+        if let Some(due) = due.map(|due| micros(due).max(self.clock.now.saturating_add(SOONEST_WAKE)))
             && wake_at.is_none_or(|set| due < set)
         {
             *wake_at = Some(due);
@@ -87,8 +90,8 @@ impl Replay<'_> {
         let Node { cache, planner: Planner { searches, .. }, .. } = &mut self.nodes[node as usize];
         let answer =
             searches.remove(task as usize).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        if let Some(engine) = cache.engine() {
-            engine.answer(self.clock.time(), answer);
+        if let Some(driver) = cache.driver() {
+            driver.answer(self.clock.time(), answer);
         }
         self.plan(node);
     }

@@ -85,7 +85,8 @@ impl Replay<'_> {
 
     fn note_streams(&mut self, is_epoch_over: bool) {
         self.tally.explained_at = self.clock.now;
-        let Some(engine) = self.nodes[0].cache.engine() else { return };
+        let Some(driver) = self.nodes[0].cache.driver() else { return };
+        let engine = driver.engine();
         let report = engine.report(self.clock.time());
         for note in report.notes.iter().map(|note| printable(note.as_bytes())) {
             if !self.tally.notes.contains(&note) {

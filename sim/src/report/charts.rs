@@ -19,6 +19,8 @@ const LEAF: Colour = Colour(0, 158, 115);
 const ROSE: Colour = Colour(204, 121, 167);
 const GREY: Colour = Colour(120, 120, 120);
 const FONT: (&str, u32) = ("sans-serif", 15);
+/// The axis of cache sizes ends here, a little past where the dataset fits. More room changes nothing.
+pub const MAX_PERCENT: f64 = 120.0;
 
 pub const SERVED: [(Served, &str, Colour); 3] =
     [(Served::Hit, "hit", SEA), (Served::Late, "late prefetch", AMBER), (Served::Miss, "miss", RUST)];
@@ -68,9 +70,13 @@ fn chart(
     Ok(svg.replacen("<svg ", &format!("<svg role=\"img\" aria-label=\"{} against {}\" ", y.0, x.0), 1))
 }
 
+pub fn percent_of_dataset(run: &Run, dataset_bytes: u64) -> f64 {
+    run.cache_bytes as f64 / dataset_bytes.max(1) as f64 * 100.0
+}
+
 pub fn epoch_time(runs: &[Run], epoch: usize, dataset_bytes: u64) -> anyhow::Result<String> {
     let point =
-        |run: &Run| (run.cache_bytes as f64 / dataset_bytes.max(1) as f64 * 100.0, run.epochs[epoch].seconds);
+        |run: &Run| (percent_of_dataset(run, dataset_bytes).min(MAX_PERCENT), run.epochs[epoch].seconds);
     let (right, top) = runs.iter().map(point).fold((0.0, 0.0), |most, (x, y)| (x.max(most.0), y.max(most.1)));
     let label = format!("epoch {}, seconds", epoch + 1);
     chart((550, 280), ("cache, percent of the dataset", right), (&label, top * 1.08), |chart| {

@@ -1,6 +1,7 @@
 //! One self-contained HTML page, with no script: inline SVG charts, and the table.
 
 mod charts;
+mod glossary;
 mod timeline;
 
 use std::fmt::Write;
@@ -80,9 +81,18 @@ pub fn page(title: &str, scenario: &Scenario, runs: &[Run]) -> anyhow::Result<St
     facts.iter().try_for_each(|(label, fact)| write!(page, "<dt>{label}</dt><dd>{}</dd>", escape(fact)))?;
 
     let curves = curves(scenario, runs);
-    let policies = Policy::ALL.into_iter().filter(|&policy| runs.iter().any(|run| run.policy == policy));
-    let policies = key(policies.map(|policy| (policy.name(), charts::colour_of(policy))));
-    write!(page, "</dl>\n<h2>Epoch time against cache size</h2>{policies}<div class=\"pair\">")?;
+    let policies: Vec<Policy> =
+        Policy::ALL.into_iter().filter(|&policy| runs.iter().any(|run| run.policy == policy)).collect();
+    page += "</dl>\n<h2>Epoch time against cache size</h2>";
+    page += &key(policies.iter().map(|&policy| (policy.name(), charts::colour_of(policy))));
+    if curves.iter().any(|run| charts::percent_of_dataset(run, job.dataset_bytes) > charts::MAX_PERCENT) {
+        write!(
+            page,
+            "<p>A cache of more than {}% of the dataset is drawn at the right edge.</p>",
+            charts::MAX_PERCENT
+        )?;
+    }
+    page += "<div class=\"pair\">";
     for epoch in [0].into_iter().chain((job.epochs > 1).then(|| job.epochs as usize - 1)) {
         page += &charts::epoch_time(&curves, epoch, job.dataset_bytes)?;
     }
@@ -106,5 +116,9 @@ pub fn page(title: &str, scenario: &Scenario, runs: &[Run]) -> anyhow::Result<St
         row.iter().try_for_each(|cell| write!(page, "<{tag}>{}</{tag}>", escape(cell)))?;
         page += "</tr>";
     }
-    Ok(page + "</table></div></body></html>\n")
+    page += "</table></div>\n<h2>What the words mean</h2><dl>";
+    for (word, meaning) in glossary::entries(&policies) {
+        write!(page, "<dt>{word}</dt><dd>{}.</dd>", escape(&meaning))?;
+    }
+    Ok(page + "</dl></body></html>\n")
 }

@@ -49,7 +49,8 @@ fn the_oracle_hides_latency_but_not_bandwidth_or_a_limit_on_concurrency() {
 fn a_job_that_outruns_the_link_fetches_only_what_its_cache_lacks() {
     let timing = Timing { workers: Some(16), ..Timing::default() };
     let mut scenario = scenario(&Description { epochs: 5, ..job(Loader::Generator, 4000) }, &timing, 0.25);
-    (scenario.setup.nas.bandwidth, scenario.setup.settings.memory_bytes) = (30_000_000, 8 << 20);
+    // The RAM window is three quarters of this: 8 MiB.
+    (scenario.setup.nas.bandwidth, scenario.setup.settings.memory_bytes) = (30_000_000, (32 << 20) / 3);
     for epoch in &scenario.run(Policy::Foreread).epochs[1..] {
         assert!(epoch.nas_busy > 0.98, "{epoch:?}");
         assert!(epoch.nas_bytes as f64 <= 0.75 * scenario.job.dataset_bytes as f64, "{epoch:?}");

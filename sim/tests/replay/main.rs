@@ -2,6 +2,7 @@
 
 mod baselines;
 mod corpus;
+mod depth;
 mod fuzz;
 mod inference;
 

@@ -1,7 +1,8 @@
 //! Nobody reads through the mount or the cache what the source denies them.
 
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::io::Write;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, symlink};
 use std::path::Path;
 use std::time::Duration;
 
@@ -132,9 +133,7 @@ fn new_files_belong_to_their_creator() {
 #[test]
 #[ignore = "needs root"]
 fn a_private_dataset_is_read_ahead_under_root_squash() {
-    let behaviour =
-        Behaviour { root_squash: true, round_trip: Duration::from_millis(2), ..Behaviour::default() };
-    for site in both_ways(|| Site::slow(behaviour.clone())) {
+    for site in both_ways(Site::with_root_squash) {
         let files = site.dataset("private", 300, 1000);
         files.iter().for_each(|name| own(site.behind(name), TEAM, 0o600));
         own(site.behind("private"), TEAM, 0o700);
@@ -232,4 +231,37 @@ fn a_manifest_does_not_lead_the_daemon_outside() {
         "the manifest was not followed at all"
     );
     assert!(site.nas().counters().bytes_read < SECRET as u64);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_public_file_does_not_lead_to_the_private_one_that_it_replaced() {
+    let site = Site::remote();
+    site.put("gone", b"");
+    site.put("file", b"private");
+    own(site.behind("file"), TEAM, 0o600);
+    let mount = site.mount(&["--allow-other", "--metadata-ttl", "1h"]);
+    let _held = OWNER.act(|| File::open(mount.path("file")).unwrap());
+    assert!(mount.path("gone").exists());
+    site.put("new", b"public");
+    fs::rename(site.behind("new"), site.behind("file")).unwrap();
+    fs::remove_file(site.behind("gone")).unwrap();
+    site.outwait(Duration::ZERO);
+    STRANGER.act(|| {
+        assert_eq!(errno(File::open(mount.path("gone"))), libc::ENOENT);
+        assert_eq!(mount.read("file"), b"public");
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn the_maker_of_a_read_only_file_writes_on_after_a_restart() {
+    let site = Site::local();
+    own(site.behind(""), TEAM, 0o777);
+    let mount = site.mount(SHARED);
+    let object = OWNER
+        .act(|| File::options().write(true).create_new(true).mode(0o444).open(mount.path("object")).unwrap());
+    mount.await_restart(mount.kill_server());
+    OWNER.act(|| (&object).write_all(b"bytes").unwrap());
+    assert_eq!(mount.read("object"), b"bytes");
 }

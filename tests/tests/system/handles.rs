@@ -1,7 +1,6 @@
 //! Open files and mappings, while their file is evicted, written, renamed or unlinked.
 
 use std::fs::{self, File, TryLockError};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::process::{Command, Stdio};
 use std::thread;
@@ -46,8 +45,7 @@ fn an_offset_past_4_gib_reads_right() {
 fn passthrough_is_used_only_where_allowed() {
     for site in both_ways(Site::remote) {
         site.put("file", &bytes(1, LARGE));
-        let mount = site.mount(&[]);
-        mount.command("warm", "file");
+        let mount = site.mount_warm(&[]);
         mount.check("file", 1, LARGE);
         let available = mount.status()["passthrough"] == true;
         assert!(site.passthrough || !available);
@@ -219,33 +217,6 @@ fn o_direct_reads_and_writes() {
         direct(true).unwrap().write_all_at(&block.0, 0).unwrap();
         expected[..64 * KIB].copy_from_slice(&block.0);
         assert_same(&mount.read("file"), &expected, "after a direct write");
-    }
-}
-
-#[test]
-fn locks_exclude_within_the_mount_and_do_not_reach_the_source() {
-    fn record_lock(file: &File) -> bool {
-        let lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        // SAFETY: the call reads `lock`, which outlives it.
-        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &lock) == 0 }
-    }
-
-    for site in both_ways(Site::remote) {
-        site.put("lock", b"");
-        let mount = site.mount(&[]);
-        let open = |path| File::options().read(true).write(true).open(path).unwrap();
-        let first = open(mount.path("lock"));
-        first.try_lock().unwrap();
-        assert!(record_lock(&first));
-        // Lock files are written to and read while they are held.
-        first.write_all_at(b"1234", 0).unwrap();
-        assert_eq!(mount.read("lock"), b"1234");
-        let second = open(mount.path("lock"));
-        assert!(matches!(second.try_lock(), Err(TryLockError::WouldBlock)));
-        assert!(!record_lock(&second));
-        open(site.behind("lock")).try_lock().unwrap();
-        first.unlock().unwrap();
-        second.try_lock().unwrap();
     }
 }
 

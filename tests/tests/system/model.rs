@@ -2,6 +2,8 @@
 //!
 //! `TEST_SEEDS=100..200` runs other seeds. A failure prints its seed and its last operations.
 
+mod concurrent;
+
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};

@@ -48,7 +48,7 @@ fn listings_and_attributes_match_the_source() {
 }
 
 #[test]
-fn known_names_and_missing_ones_cost_no_round_trip() {
+fn known_names_and_missing_ones_are_answered_while_the_source_fails() {
     let site = Site::slow(Behaviour::default());
     site.put("labels/known", b"bytes");
     let mount = site.mount(&["--metadata-ttl", "1h"]);
@@ -57,7 +57,7 @@ fn known_names_and_missing_ones_cost_no_round_trip() {
         assert_eq!(mount.read("labels/known"), b"bytes");
         assert_eq!(errno(fs::metadata(mount.path("labels").join(missing))), libc::ENOENT);
     };
-    look("first");
+    (0..20).for_each(|i| look(&format!("first{i}")));
     site.nas().set(|nas| nas.fail_all = Some(libc::EIO));
     (0..20).for_each(|i| look(&format!("missing{i}")));
 }

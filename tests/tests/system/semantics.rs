@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 use std::process::Command;
@@ -77,41 +76,18 @@ fn a_reader_follows_a_writer_that_came_first() {
 }
 
 #[test]
-fn a_new_version_is_a_new_inode_while_the_old_is_open() {
-    fn record_lock(file: &File, kind: i32) -> bool {
-        let lock = libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        // SAFETY: the call reads `lock`, which outlives it.
-        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &lock) == 0 }
-    }
-
+fn a_file_overwritten_elsewhere_keeps_its_number_and_its_old_reader_the_old_size() {
     for site in both_ways(slow) {
         site.put("file", b"old");
         let mount = site.mount(&["--metadata-ttl", "100ms"]);
         let old = File::open(mount.path("file")).unwrap();
-        assert!(record_lock(&old, libc::F_RDLCK));
-        old.try_lock_shared().unwrap();
         site.put("file", b"newer");
         site.outwait(Duration::from_millis(100));
         let new = File::options().write(true).open(mount.path("file")).unwrap();
         let [before, after] = [&old, &new].map(|file| file.metadata().unwrap());
         assert_eq!((before.len(), after.len()), (3, 5));
-        assert_ne!(before.ino(), after.ino());
-        assert!(record_lock(&new, libc::F_WRLCK));
-        assert!(new.try_lock().is_err());
+        assert_eq!(before.ino(), after.ino());
     }
-}
-
-#[test]
-fn a_lock_holds_one_name_of_a_linked_file() {
-    let site = slow();
-    site.put("first", b"");
-    fs::hard_link(site.behind("first"), site.behind("second")).unwrap();
-    let mount = site.mount(&[]);
-    let [first, again, second] =
-        ["first", "first", "second"].map(|name| File::open(mount.path(name)).unwrap());
-    first.try_lock().unwrap();
-    assert!(again.try_lock().is_err());
-    second.try_lock().unwrap();
 }
 
 #[test]

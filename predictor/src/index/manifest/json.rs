@@ -11,13 +11,19 @@ use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess,
 
 use super::table::{Field, Table};
 use super::{Budget, Column, refusal};
+use crate::index::names::is_sample_name;
 
 /// Arrays of a top-level object past this many are ignored, except for COCO's.
 const MAX_ARRAYS: usize = 8;
-/// A row's fields are looked for this deep, as in `{"audio": {"path": ...}}`.
-const MAX_NESTING: usize = 2;
-/// Of an array inside a row, only the first items can be its paths and label.
-const MAX_ITEMS: usize = 4;
+/// Down to this depth, as in `{"audio": {"path": ...}}`, each of a row's fields is a column.
+const FIELD_NESTING: usize = 2;
+/// Deeper down, as in a chat's messages, a path has no fixed place. There the row's first sample name goes in
+/// one column, its second in the next, and all else is ignored.
+const NESTED_NAMES: [&[u8]; 4] = [b"\0a", b"\0b", b"\0c", b"\0d"];
+const MAX_NESTING: usize = 12;
+/// Of an array that is a row's field, only the first items can be its paths and label.
+const FIELD_ITEMS: u8 = 4;
+const NESTED_ITEMS: u8 = 16;
 
 pub fn is_json(head: &[u8], named_so: bool) -> bool {
     let mut marks = head.iter().filter(|byte| !byte.is_ascii_whitespace());
@@ -135,7 +141,13 @@ impl Value<'_> {
             Place::Row { array: Some(at), .. } => &mut self.tables.arrays[at].1,
             _ => &mut self.tables.rows,
         };
-        table.set(self.key, text, self.budget);
+        if !matches!(self.place, Place::Row { nesting, .. } if nesting > FIELD_NESTING) {
+            table.set(self.key, text, self.budget);
+        } else if is_sample_name(text)
+            && let Some(key) = NESTED_NAMES.into_iter().find(|key| !table.is_set(key))
+        {
+            table.set(key, text, self.budget);
+        }
         Ok(())
     }
 
@@ -221,8 +233,8 @@ impl<'de> Visitor<'de> for Value<'_> {
                 None => self.skip_items(items),
             },
             Place::Row { array, nesting } => {
-                for at in 0..MAX_ITEMS {
-                    self.key.extend([b'.', b'0' + at as u8]);
+                for at in 0..if nesting > FIELD_NESTING { NESTED_ITEMS } else { FIELD_ITEMS } {
+                    self.key.extend([b'.', b'0' + at]);
                     let item =
                         items.next_element_seed(self.at(Place::Row { array, nesting: nesting + 1 }))?;
                     self.key.truncate(self.key.len() - 2);
@@ -238,7 +250,7 @@ impl<'de> Visitor<'de> for Value<'_> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<(), A::Error> {
         let inner = match self.place {
             Place::Top => Place::Member,
-            Place::Member => Place::Row { array: None, nesting: 2 },
+            Place::Member => Place::Row { array: None, nesting: FIELD_NESTING },
             Place::Row { array, nesting } => Place::Row { array, nesting: nesting + 1 },
         };
         let outer = self.key.len();

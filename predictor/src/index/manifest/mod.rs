@@ -6,18 +6,21 @@
 mod delimited;
 mod json;
 mod label_cache;
+mod parquet;
 mod table;
 
 use std::cell::Cell;
 use std::io::{self, Read};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
-use super::names::{Extensions, extension};
+use super::names::{Extensions, extension, family, split_extension};
 
 const TEXT: Extensions = Extensions("txt lst list flist scp");
 const TABLES: Extensions = Extensions("csv tsv tab psv");
 const JSON: Extensions = Extensions("json jsonl ndjson manifest odgt");
+/// Code, settings and weights. What a job reads of these needs no explanation.
+const NEVER: Extensions = Extensions(
+    "py pyc pyi so sh ipynb md log lock yaml yml toml cfg ini conf pt pth ckpt bin safetensors onnx gguf model",
+);
 /// Files that come with models and code, and that a job reads just before its first samples.
 const NEVER_MANIFESTS: [&str; 6] =
     ["config.json", "tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "requirements.txt"];
@@ -29,6 +32,8 @@ const MAX_STRAY_NULS: usize = 4;
 const MAX_ROW_BYTES: usize = 16 << 20;
 /// Room for the paths of three million files. With this, memory is bounded whatever the file holds.
 const MAX_KEPT_BYTES: usize = 256 << 20;
+/// Bounds the time that a small gzip file can take.
+const MAX_UNPACKED_BYTES: u64 = 1 << 30;
 
 /// The text columns of a file that may list a dataset, with the rows in the order that a loader uses.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -65,17 +70,24 @@ impl Manifest {
     /// Larger files are passed over unread.
     pub const MAX_BYTES: u64 = 512 << 20;
 
-    /// Whether a file with this name is worth parsing.
+    /// Whether a file with this name is worth parsing as soon as a job opens it.
     pub fn is_likely_name(name: &[u8]) -> bool {
-        let is_listed = [TEXT, TABLES, JSON, Extensions("cache")].iter().any(|e| e.contains(extension(name)));
-        is_listed && !name.starts_with(b"._") && !NEVER_MANIFESTS.iter().any(|never| never.as_bytes() == name)
+        let is_listed = [TEXT, TABLES, JSON, Extensions("cache")].iter().any(|e| e.contains(format(name)));
+        is_listed && Self::is_possible_name(name)
+    }
+
+    /// Whether a file with this name is worth parsing once it is clear that the job's samples are other files.
+    pub fn is_possible_name(name: &[u8]) -> bool {
+        let is_never =
+            name.starts_with(b"._") || NEVER_MANIFESTS.iter().any(|never| never.as_bytes() == name);
+        !is_never && !NEVER.contains(format(name)) && family(format(name)).is_none()
     }
 
     pub fn parse(name: &[u8], bytes: u64, content: impl Read) -> Result<Manifest, PassedOver> {
         if bytes > Self::MAX_BYTES {
             return Err(PassedOver(format!("it is larger than {} MiB", Self::MAX_BYTES >> 20)));
         }
-        match read_columns(name, &mut content.take(Self::MAX_BYTES)) {
+        match read_columns(format(name), bytes, &mut content.take(Self::MAX_BYTES)) {
             Ok(columns) if columns.is_empty() => Err(PassedOver("it lists no files".into())),
             Ok(columns) => Ok(Manifest { columns }),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(PassedOver(error.to_string())),
@@ -84,23 +96,29 @@ impl Manifest {
     }
 }
 
-fn read_columns(name: &[u8], content: &mut dyn Read) -> io::Result<Vec<Column>> {
-    // A byte order mark tells UTF-16. All else passes as it is, since paths are bytes.
-    let mut text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(content);
-    let mut head = Vec::new();
-    text.by_ref().take(HEAD_BYTES).read_to_end(&mut head)?;
+/// The extension, or the one before `.gz`.
+fn format(name: &[u8]) -> &[u8] {
+    let (stem, last) = split_extension(name);
+    extension(if last.eq_ignore_ascii_case(b".gz") { stem } else { name })
+}
+
+fn read_columns(format: &[u8], bytes: u64, content: &mut dyn Read) -> io::Result<Vec<Column>> {
+    let (head, mut text) = foreread_text::peek(foreread_text::open(content)?, HEAD_BYTES)?;
     let budget = Budget::default();
-    let whole = Metered { inner: &mut head.as_slice().chain(text), budget: &budget };
+    if head.starts_with(foreread_text::parquet::MAGIC) && head.contains(&0) {
+        return parquet::read(bytes, text, &budget);
+    }
+    let whole = Metered { inner: &mut text, budget: &budget };
     if head.starts_with(label_cache::MAGIC) {
         label_cache::read(whole, &budget)
     } else if memchr::memchr_iter(0, &head).count() > MAX_STRAY_NULS {
         Err(refusal("it is not text".into()))
-    } else if json::is_json(&head, JSON.contains(extension(name))) {
+    } else if json::is_json(&head, JSON.contains(format)) {
         json::read(whole, &budget)
-    } else if Extensions("json jsonl ndjson").contains(extension(name)) {
+    } else if Extensions("json jsonl ndjson").contains(format) {
         Err(refusal("it does not start as JSON does".into()))
     } else {
-        delimited::read(&head, TABLES.contains(extension(name)), whole, &budget)
+        delimited::read(&head, TABLES.contains(format), whole, &budget)
     }
 }
 
@@ -108,11 +126,13 @@ fn refusal(clause: String) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, clause)
 }
 
-/// What a parse has used of its two limits.
+/// What a parse has used of its limits.
 #[derive(Default)]
 struct Budget {
     row: Cell<usize>,
     kept: Cell<usize>,
+    /// After unpacking.
+    read: Cell<u64>,
 }
 
 impl Budget {
@@ -129,6 +149,8 @@ impl Budget {
             Err(refusal(format!("it has a row longer than {} MiB", MAX_ROW_BYTES >> 20)))
         } else if self.kept.get() > MAX_KEPT_BYTES {
             Err(refusal(format!("its names take more than {} MiB", MAX_KEPT_BYTES >> 20)))
+        } else if self.read.get() > MAX_UNPACKED_BYTES {
+            Err(refusal(format!("it unpacks to more than {} MiB", MAX_UNPACKED_BYTES >> 20)))
         } else {
             Ok(())
         }
@@ -146,6 +168,7 @@ impl Read for Metered<'_> {
         self.budget.check()?;
         let count = self.inner.read(buffer)?;
         self.budget.row.set(self.budget.row.get() + count);
+        self.budget.read.set(self.budget.read.get() + count as u64);
         Ok(count)
     }
 }

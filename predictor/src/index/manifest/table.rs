@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use foreread_text::{leading_name, without_zero_fraction};
+
 use super::{Budget, Column};
 use crate::index::names::is_sample_name;
 
@@ -27,10 +29,12 @@ pub struct Field {
     pub key: Box<[u8]>,
     pub column: Column,
     rows: usize,
+    /// Some cell was written as `42.0`.
+    is_decimal: bool,
 }
 
 /// What a column may be good for, the best first.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Use {
     Paths,
     Ids,
@@ -55,7 +59,7 @@ impl Table {
                 && key.len() <= MAX_CELL_BYTES =>
             {
                 let column = Column { label: String::new(), cells: vec![0; self.rows] };
-                self.fields.push(Field { key: key.into(), column, rows: self.rows });
+                self.fields.push(Field { key: key.into(), column, rows: self.rows, is_decimal: false });
                 self.fields.len() - 1
             }
             None => return,
@@ -63,10 +67,22 @@ impl Table {
         let field = &mut self.fields[at];
         let cell = cell.trim_ascii();
         if field.rows == self.rows && !cell.is_empty() && cell.len() <= MAX_CELL_BYTES && !cell.contains(&0) {
+            let number = without_zero_fraction(cell);
+            field.is_decimal |= number.len() < cell.len();
+            let cell = without_fragment(number);
             field.column.push(cell);
             field.rows += 1;
             budget.keep(cell.len());
         }
+    }
+
+    pub fn is_set(&self, key: &[u8]) -> bool {
+        self.fields.iter().any(|field| *field.key == *key && field.rows > self.rows)
+    }
+
+    /// Whether a cell under this key would be kept.
+    pub fn wants(&self, key: &[u8]) -> bool {
+        self.rows < PROBE_ROWS || self.fields.iter().any(|field| *field.key == *key)
     }
 
     /// A row with no cells does not count.
@@ -96,7 +112,11 @@ impl Table {
             let is_copy = self.overlapping && judged.iter().any(|(_, other)| other.column == field.column);
             judged.extend(judge(&field).filter(|_| !is_copy).map(|purpose| (purpose, field)));
         }
-        judged.sort_by(|a, b| a.0.cmp(&b.0));
+        // Beside paths, decimals are a box's corners or the like, and must not crowd out the split.
+        let has_paths = judged.iter().any(|(purpose, _)| *purpose == Use::Paths);
+        judged.sort_by_key(|(purpose, field)| {
+            (has_paths && field.is_decimal && *purpose == Use::Stems, *purpose)
+        });
         if judged.first().is_some_and(|(best, _)| *best <= Use::Stems) {
             self.fields.extend(judged.into_iter().take(MAX_COLUMNS).map(|(_, field)| field));
         }
@@ -112,6 +132,12 @@ impl Table {
         }
         self.fields
     }
+}
+
+/// `a.jpg` for `a.jpg#0`, which numbers its captions, or for the end of a URL, `a.jpg?size=2`.
+fn without_fragment(cell: &[u8]) -> &[u8] {
+    let has_fragment = memchr::memchr2(b'#', b'?', cell).is_some() && !is_sample_name(cell);
+    if has_fragment { leading_name(cell, is_sample_name) } else { cell }
 }
 
 fn judge(field: &Field) -> Option<Use> {

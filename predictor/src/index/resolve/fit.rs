@@ -1,9 +1,9 @@
 //! Finds how a column's cells become the paths that were opened.
 
-use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use foreread_text::from_windows_1252;
 use hashbrown::HashMap;
 
 use crate::FileId;
@@ -38,11 +38,6 @@ pub struct Fit {
     pub naming: Naming,
     /// `None` where the names fit, but lie in directories that the cells do not give.
     pub base: Option<Base>,
-}
-
-/// The cell as a path in UTF-8, if it was saved in Windows' Western code page.
-pub fn recoded(cell: &[u8]) -> Option<Cow<'_, str>> {
-    str::from_utf8(cell).is_err().then(|| encoding_rs::WINDOWS_1252.decode_without_bom_handling(cell).0)
 }
 
 /// Splits a path from any system, and applies its `.` and `..`.
@@ -119,7 +114,7 @@ impl Fit {
             samples.iter().map(|&file| tree.ancestry(file).skip(1).collect()).collect();
         let mut votes: BTreeMap<Naming, BTreeMap<Option<Base>, BTreeSet<usize>>> = BTreeMap::new();
         for cell in column.rows() {
-            let text = recoded(cell);
+            let text = from_windows_1252(cell);
             for cell in [Some(cell), text.as_deref().map(str::as_bytes)].into_iter().flatten() {
                 let name = cell.rsplit(|byte| matches!(byte, b'/' | b'\\')).next().unwrap_or_default();
                 let mut parts = Vec::new();

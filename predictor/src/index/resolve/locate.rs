@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use foreread_text::from_windows_1252;
 use hashbrown::HashMap;
 
-use super::fit::{Base, Fit, Naming, recoded, split_number, split_path, stem};
+use super::fit::{Base, Fit, Naming, split_number, split_path, stem};
 use crate::index::names::{self, trim_zeros};
 use crate::index::{Column, samples};
 use crate::tree::Tree;
@@ -71,7 +72,7 @@ pub fn rows(
     for cell in column.rows() {
         split_path(cell, &mut parts);
         let file = descend(tree, base, &parts, &speller).or_else(|dir| {
-            let text = recoded(cell).ok_or(dir)?;
+            let text = from_windows_1252(cell).ok_or(dir)?;
             let mut parts = Vec::new();
             split_path(text.as_bytes(), &mut parts);
             descend(tree, base, &parts, &speller)

@@ -59,6 +59,16 @@ fn tables_and_lists_as_people_save_them() {
         ("m.json", r#"{"a":{"path":"c.jpg"}} {"a":{"path":"a.jpg"}} {"a":{"path":"b.jpg"}}"#),
         ("m.jsonl", r#"{"images":["c.jpg"]} {"images":["a.jpg"]} {"images":["b.jpg"]}"#),
         ("m.jsonl", "[\"c.jpg\",0]\n[\"a.jpg\",1]\n[\"b.jpg\",0]\n"),
+        ("m.txt", "c.jpg#0\ta dog\na.jpg#0\ta cat\nb.jpg#0\ta cow\n"),
+        ("m.token", "c.jpg#0 a dog\na.jpg#0 a cat\nb.jpg#0 a cow\n"),
+        ("m.txt.cleaned", "LINK/c.jpg|\"wan, tu\nLINK/a.jpg|tri\nLINK/b.jpg|for; faiv\n"),
+        (
+            "m.jsonl",
+            r#"{"messages":[{"content":[{"type":"image","image":"c.jpg"},{"text":"?"}]},{"content":"no"}]}
+               {"messages":[{"content":"be brief"},{"content":[{"text":"?"},{"image":{"url":"a.jpg"}}]}]}
+               {"messages":[{"content":[{"image":"b.jpg"}]}]}"#,
+        ),
+        ("m.json", r#"[{"a":[{"b":["c.jpg"]}]},{"a":[{},{"b":["a.jpg"]}]},{"a":[{"b":["b.jpg"]}]}]"#),
         ("m.json", r#"["c.jpg","a.jpg","b.jpg"]"#),
         (
             "m.json",
@@ -82,8 +92,53 @@ fn names_with_spaces_and_accents() {
 }
 
 #[test]
+fn names_with_commas_need_no_quotes() {
+    let expected =
+        ["f/Group 1, take 3.jpg", "f/Group 2, take 1.jpg", "f/a,b,c.jpg", "f/d.jpg"].map(String::from);
+    for name in ["m.txt", "m.csv"] {
+        for ending in ["\n", " 7\n", ",7\n"] {
+            reads_as(name, expected.join(ending) + ending, &expected);
+        }
+    }
+}
+
+#[test]
+fn a_gzipped_manifest_reads_as_the_plain_one() {
+    assert!(Manifest::is_likely_name(b"m.csv.gz") && !Manifest::is_likely_name(b"scan.nii.gz"));
+    let packed = include_bytes!("train.csv.gz");
+    reads_as("m.csv.gz", packed, &paths("c.jpg a.jpg b.jpg"));
+    assert!(parse("m.csv.gz", &packed[..packed.len() - 12]).is_err());
+}
+
+/// Written by pyarrow, in row groups of 250: 600 rows of a struct with a null in every tenth, a list, a float
+/// and a split. Each column has another compression.
+const PARQUET: &[u8] = include_bytes!("train.parquet");
+
+#[test]
+fn parquet_columns_of_each_kind() {
+    let numbers = || (0..600).map(|row| row * 7 % 600);
+    let named = |pattern: &str| numbers().map(|n| pattern.replace('N', &n.to_string())).collect::<Vec<_>>();
+    let images: Vec<String> = numbers().filter(|n| n % 10 != 9).map(|n| format!("img/a{n}.jpg")).collect();
+    let manifest = parse("m.parquet", PARQUET).unwrap();
+    assert!(manifest.columns.iter().all(|column| column.rows().count() == 600));
+    reads_as("m.parquet", PARQUET, &images);
+    reads_as("m.parquet", PARQUET, &named("clips/bN.wav"));
+    reads_as("m.parquet", PARQUET, &named("scan_N.dcm"));
+    assert_eq!(
+        parse("m.parquet", &PARQUET[..PARQUET.len() - 1]),
+        Err(PassedOver("it is a damaged or encrypted Parquet file".into()))
+    );
+}
+
+#[test]
+fn a_row_of_empty_cells_is_passed_over() {
+    assert_eq!(parse("m.csv", &vec![b','; 1 << 20]), Err(PassedOver("it lists no files".into())));
+}
+
+#[test]
 fn scripts_that_build_the_path() {
     reads_as("m.csv", "n,id\n0,30\n1,4\n2,100\n", &paths("im_0030.png im_0004.png im_0100.png"));
+    reads_as("m.csv", "id,w\n30.0,0.5\n4.0,0.25\n,1.5\n100.0,2.5\n", &paths("30.png 4.png 100.png"));
     reads_as("m.csv", "id\nc\na\nb\n", &paths("c.png a.jpg b.jpg"));
     reads_as("m.csv", "id\nc\na\nb\n", &paths("c.nii.gz a.nii.gz b.nii.gz"));
     reads_as(
@@ -204,6 +259,8 @@ proptest! {
             &b"a.jpg,x\nd/b.jpg,\"y\"\n../7,z\n"[..],
             br#"{"images":[{"id":1,"file_name":"a.jpg"},{"id":7,"file_name":"d/b.jpg"}],"a":[[1]]}"#,
             include_bytes!("train.cache"),
+            include_bytes!("train.csv.gz"),
+            PARQUET,
         ]),
         edits in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 0..6),
     ) {

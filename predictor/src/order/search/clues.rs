@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hashbrown::{HashMap, HashSet};
 
-use super::{Evidence, ReaderOpens};
+use super::{Evidence, ReaderOpens, Scope};
 use crate::order::Subset;
 
 /// More add nothing to a score's certainty, only to its cost.
@@ -20,11 +20,14 @@ pub struct Clues {
     pub n: u32,
     /// None is empty, and each has a pause for every open.
     pub readers: Vec<ReaderOpens>,
+    pub scope: Scope,
 }
 
 impl Clues {
-    pub fn new(evidence: &Evidence) -> Clues {
-        Clues::mapped(evidence.n, &evidence.readers, |index| (index < evidence.n).then_some(index))
+    pub fn new(evidence: &Evidence, scope: Scope) -> Clues {
+        let clues =
+            Clues::mapped(evidence.n, &evidence.readers, |index| (index < evidence.n).then_some(index));
+        Clues { scope, ..clues }
     }
 
     /// The same opens as positions in `subset`. Those outside it are dropped.
@@ -36,7 +39,8 @@ impl Clues {
 
     fn mapped(n: u32, readers: &[ReaderOpens], map: impl Fn(u32) -> Option<u32>) -> Clues {
         let readers = || readers.iter().filter(|reader| !reader.indices.is_empty()).take(MAX_READERS);
-        let each = MAX_OPENS / readers().count().max(1);
+        // A sublist is found from 16 opens of one reader, however many readers there are.
+        let each = (MAX_OPENS / readers().count().max(1)).max(16);
         let mut seen = HashSet::new();
         let clean = |reader: &ReaderOpens| {
             let pauses = reader.pauses.iter().copied().chain(std::iter::repeat(Duration::ZERO));
@@ -45,7 +49,11 @@ impl Clues {
             let (indices, pauses) = opens.filter(|&(index, _)| seen.insert(index)).take(each).unzip();
             ReaderOpens { thread: reader.thread, indices, pauses }
         };
-        Clues { n, readers: readers().map(clean).filter(|reader| !reader.indices.is_empty()).collect() }
+        Clues {
+            n,
+            readers: readers().map(clean).filter(|reader| !reader.indices.is_empty()).collect(),
+            scope: Scope::List,
+        }
     }
 
     pub fn opens(&self) -> usize {
@@ -55,6 +63,11 @@ impl Clues {
     /// Reader by reader.
     pub fn indices(&self) -> impl Iterator<Item = u32> {
         self.readers.iter().flat_map(|reader| reader.indices.iter().copied())
+    }
+
+    /// How many opens the first worker has made.
+    pub fn first_run(&self) -> usize {
+        self.readers.first().map_or(0, |reader| reader.indices.len())
     }
 
     /// Presumably the epoch's first, as workers are started in turn.
@@ -79,7 +92,7 @@ impl Clues {
         opens * ((n - opens / 2.0).max(2.0).log2() - 1.0) >= bits
     }
 
-    /// Whether a hunt that needs `bits` would fare no better on more opens.
+    /// Whether a strategy that needs `bits` would fare no better on more opens.
     pub fn is_ample(&self, bits: f64) -> bool {
         let has_start =
             self.readers.first().is_some_and(|first| first.thread != 0 && first.indices.len() >= AMPLE_RUN);

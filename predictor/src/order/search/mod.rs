@@ -1,19 +1,22 @@
-//! The hunt for the order behind some opens.
+//! The search for the order behind some opens.
 //!
-//! A search is a list of stages, each a [`Hunt`] with a guess at its chance of success, run in order of cost
-//! over chance. A hunt puts its candidates through a cheap sieve, and the few that pass are shuffled in full
+//! A search is a list of stages, each a [`Strategy`] with a guess at its chance of success, run in order of cost
+//! over chance. A strategy puts its candidates through a cheap sieve, and the few that pass are shuffled in full
 //! and scored. A candidate is accepted only if its score outweighs the number of candidates by a wide margin,
 //! so a poor guess at a chance costs time, and never yields a wrong order.
 
 mod clues;
 mod deal;
-mod hunt;
 mod lanes;
+mod learning;
+mod samplers;
 mod score;
 mod seeds;
 mod sieve;
 mod splits;
 mod stages;
+mod strategy;
+mod sublists;
 #[cfg(test)]
 mod tests;
 
@@ -24,10 +27,12 @@ use std::time::Duration;
 use hashbrown::HashMap;
 
 use super::mt::Mt;
+use super::sublist::Tie;
 use super::{Order, Simd, Subset};
 use clues::Clues;
-use hunt::{Hunt, Hunter};
+pub use learning::Recording;
 use stages::Stage;
+use strategy::{Runner, Strategy};
 
 /// Short enough to make way for a likelier stage, long enough to hide the cost of handing it out.
 const SLICE: Duration = Duration::from_millis(25);
@@ -60,14 +65,34 @@ pub struct Evidence {
     pub hinted_seeds: Vec<u64>,
 }
 
-/// A hunt for the order behind some evidence, cheapest guesses first, cut into slices.
+/// What the list of the evidence is to the job's own.
+#[derive(Clone, Debug)]
+pub enum Scope {
+    /// The same, but for a usual split.
+    List,
+    /// That, or a list from which the job took rows, perhaps after shuffling it.
+    Sublists,
+    /// The same files, as an earlier epoch read them.
+    Recording(Arc<Recording>),
+}
+
+/// The job's own list, in terms of that of the evidence.
+#[derive(Debug)]
+pub enum Inferred {
+    /// `len` of its rows, after `shuffle` if there is one.
+    Sublist { shuffle: Option<Order>, len: u32, ties: Vec<Tie> },
+    /// These rows. One past the end stands for an unknown file.
+    Learned(Vec<u32>),
+}
+
+/// A search for the order behind some evidence, cheapest guesses first, cut into slices.
 #[derive(Debug)]
 pub struct Search {
     evidence: Evidence,
     clues: Arc<Clues>,
     /// The stages with work left, the next one last.
     queue: Vec<Stage>,
-    progress: HashMap<(Hunt, Option<Subset>), Progress>,
+    progress: HashMap<(Strategy, Option<Subset>), Progress>,
     /// The splits that the opens keep within, each with its odds against there being none.
     splits: Vec<(Subset, f64)>,
     /// Each global generator where a slice last left it, so that the next need not run it from its start.
@@ -102,14 +127,20 @@ pub struct Slice {
 #[derive(Debug, Default)]
 pub struct SliceResult {
     found: Option<Order>,
+    /// What that is an order of, if not the list itself.
+    list: Option<Inferred>,
     splits: Vec<(Subset, f64)>,
     stream: Option<Box<(u32, Mt)>>,
 }
 
 impl Search {
     pub fn new(evidence: Evidence) -> Search {
+        Search::within(evidence, Scope::List)
+    }
+
+    pub(crate) fn within(evidence: Evidence, scope: Scope) -> Search {
         let mut search = Search {
-            clues: Arc::new(Clues::new(&evidence)),
+            clues: Arc::new(Clues::new(&evidence, scope)),
             evidence,
             queue: Vec::new(),
             progress: HashMap::new(),
@@ -132,7 +163,7 @@ impl Search {
             self.progress.clear();
             self.splits.clear();
         }
-        self.clues = Arc::new(Clues::new(&evidence));
+        self.clues = Arc::new(Clues::new(&evidence, self.clues.scope.clone()));
         self.evidence = evidence;
         self.plan();
     }
@@ -141,6 +172,11 @@ impl Search {
     /// every list first and skip those that cannot pay. `None` while there is nothing to try.
     pub fn next_stage_cost(&self) -> Option<Duration> {
         self.queue.last().map(Stage::cost)
+    }
+
+    /// That cost over the stage's chance, in seconds: the lower, the sooner it should run.
+    pub(crate) fn next_price(&self) -> Option<f64> {
+        self.queue.last().map(Stage::seconds_per_success)
     }
 
     pub fn next_slice(&mut self) -> Option<Slice> {
@@ -159,8 +195,8 @@ impl Search {
         if progress.done == stage.units {
             self.queue.pop();
         }
-        let stream = match stage.hunt {
-            Hunt::Global { seed, .. } => self.streams.get(&seed).map(|mt| Box::new((seed, mt.clone()))),
+        let stream = match stage.strategy {
+            Strategy::Global { seed, .. } => self.streams.get(&seed).map(|mt| Box::new((seed, mt.clone()))),
             _ => None,
         };
         Some(Slice { stage, units, clues: Arc::clone(&self.clues), stream, simd: self.simd })
@@ -168,16 +204,21 @@ impl Search {
 
     /// Takes a slice's result, and returns the order if it explains the evidence far beyond chance.
     pub fn finish(&mut self, result: SliceResult) -> Option<Order> {
+        self.finish_with_list(result).map(|(order, _)| order)
+    }
+
+    pub(crate) fn finish_with_list(&mut self, result: SliceResult) -> Option<(Order, Option<Inferred>)> {
         self.streams.extend(result.stream.map(|stream| *stream));
         if !result.splits.is_empty() {
             splits::merge(&mut self.splits, result.splits);
             self.plan();
         }
         let found = result.found?;
-        Some(match self.evidence.earlier.first() {
+        let order = match self.evidence.earlier.first() {
             Some(previous) if found.rule.is_none() => found.after(previous),
             _ => found,
-        })
+        };
+        Some((order, result.list))
     }
 
     /// For `status`: "sweeping all torch seeds, 41%".
@@ -185,7 +226,7 @@ impl Search {
         match self.queue.last() {
             Some(stage) => {
                 let done = self.progress.get(&stage.key()).map_or(0, |progress| progress.done);
-                format!("{}, {}%", stage.hunt.describe(), done * 100 / stage.units)
+                format!("{}, {}%", stage.strategy.describe(), done * 100 / stage.units)
             }
             None if self.progress.values().any(|progress| progress.ample) => "no known shuffle fits".into(),
             None => "waiting for more opens".into(),
@@ -215,7 +256,7 @@ impl Search {
 
 impl Progress {
     fn restart_if_outdated(&mut self, stage: &Stage, clues: &Clues) {
-        // The first worker may be late, and the costly hunts rely on its opens.
+        // The first worker may be late, and the costly strategies rely on its opens.
         let missed_start = self.first_open != clues.first_open();
         let was_thin = !self.ample && 4 * clues.opens() >= 5 * self.opens;
         let has_doubled = clues.opens() >= 2 * self.opens && stage.cost() <= WORTH_RETRYING;
@@ -233,11 +274,19 @@ impl Slice {
     }
 
     pub fn run(self) -> SliceResult {
-        let Stage { hunt, subset, bits, .. } = self.stage;
+        let Stage { strategy, subset, bits, .. } = self.stage;
         let clues = subset.map_or(Arc::clone(&self.clues), |subset| Arc::new(self.clues.within(&subset)));
-        let mut result = Hunter::new(&clues, bits, self.simd).run(&hunt, self.units, self.stream);
-        if let Some(found) = &mut result.found {
-            found.subset = found.subset.or(subset);
+        let mut result = Runner::new(&clues, bits, self.simd).run(&strategy, self.units, self.stream);
+        let (Some(found), Some(subset)) = (&mut result.found, subset) else { return result };
+        let Some(Inferred::Sublist { shuffle, len, ties }) = &mut result.list else {
+            found.subset = found.subset.or(Some(subset));
+            return result;
+        };
+        // A split of any size leaves the shuffled list's front or its back, and so needs no learning.
+        let is_slice = |&start: &u32| ties.iter().all(|tie| tie.row == tie.index + start);
+        match subset.len.checked_sub(*len).and_then(|rest| [0, rest].into_iter().find(is_slice)) {
+            Some(start) => (found.subset, result.list) = (Some(Subset { start, len: *len, ..subset }), None),
+            None => *shuffle = Some(Order::new(subset.shuffle, None)),
         }
         result
     }

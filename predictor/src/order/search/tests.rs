@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use proptest::prelude::*;
+use proptest::strategy::Strategy as _;
 use proptest::test_runner::RngSeed;
 
 use super::seeds::Seeds;
 use super::stages::Stage;
+use super::strategy::Strategy;
 use super::*;
 use crate::order::classic::{Classic, Library};
 use crate::order::pcg::Pcg;
@@ -74,7 +76,7 @@ impl Job {
     }
 }
 
-fn jobs(max_world: usize) -> impl Strategy<Value = Job> {
+fn jobs(max_world: usize) -> impl proptest::strategy::Strategy<Value = Job> {
     let noise = prop::option::of(8..20_u32);
     (1..70_usize, 1..7_usize, 1..=max_world, any::<(usize, bool, bool, u64)>(), noise).prop_map(
         |(batch, workers, world, (rank, by_batch, hidden, interleaving), noise)| {
@@ -169,7 +171,7 @@ proptest! {
     fn the_sweep_finds_any_seed(job in jobs(1), n in 200..100_000_u32, seed: u32, skip in 0..2_u64) {
         let order = Order::torch(seed.into(), 2 * skip);
         let mut search = Search::new(Job { noise: None, ..job }.evidence(n, &order.indices(n), 96));
-        search.queue.retain(|stage| matches!(stage.hunt, Hunt::Seeds { seeds: Seeds::ALL, .. }));
+        search.queue.retain(|stage| matches!(stage.strategy, Strategy::Seeds { seeds: Seeds::ALL, .. }));
         // Joining the ring just before the seed spares the test the rest of it.
         let cursor = seed.saturating_sub(50_000).into();
         search.progress.insert(search.queue[0].key(), Progress { cursor, ..Progress::default() });
@@ -179,7 +181,7 @@ proptest! {
     #[test]
     fn the_likeliest_pair_is_the_right_one(batch in 3..100_usize, workers in 1..8_usize, interleaving: u64) {
         let order = random_order(2000, interleaving);
-        let clues = Clues::new(&Job { batch, workers, interleaving, ..PLAIN }.evidence(2000, &order, 1000));
+        let clues = Clues::new(&Job { batch, workers, interleaving, ..PLAIN }.evidence(2000, &order, 1000), Scope::List);
         let (first, lagged, _) = deal::guesses(&clues, None).into_iter().max_by(|a, b| a.2.total_cmp(&b.2)).unwrap();
         prop_assert_eq!((first.index(&clues), lagged.index(&clues)), (Some(order[0]), Some(order[227])));
     }
@@ -200,7 +202,7 @@ proptest! {
 fn a_wrong_order_scores_b_bits_less_than_once_in_two_to_the_b() {
     for (n, workers, hidden) in [(24, 1, false), (300, 32, false), (300, 4, true), (3000, 4, false)] {
         let evidence = Job { batch: 2, workers, hidden, ..PLAIN }.evidence(n, &random_order(n, 0), 64);
-        let clues = Clues::new(&evidence);
+        let clues = Clues::new(&evidence, Scope::List);
         let scores: Vec<f64> =
             (0..4096).map(|seed| score::bits(&clues, &Order::torch(seed, 0).indices(n))).collect();
         for bits in [3, 6, 9, 15] {
@@ -294,8 +296,9 @@ fn a_hinted_seed_is_tried_in_every_role() {
 #[test]
 fn a_sampler_is_found_over_a_split_or_a_shuffled_list() {
     let n = 5003;
-    let split = |seed, len| Subset { shuffle: Shuffle::Torch(Torch::chosen(seed, 0)), len };
-    let shuffled = Subset { shuffle: Shuffle::Classic(Classic::first(Library::DefaultRng, 42)), len: n };
+    let split = |seed, len| Subset { start: 0, shuffle: Shuffle::Torch(Torch::chosen(seed, 0)), len };
+    let shuffled =
+        Subset { start: 0, shuffle: Shuffle::Classic(Classic::first(Library::DefaultRng, 42)), len: n };
     let samplers = [
         (split(7, 4003), global(42, 3)),
         (split(42, 4502), global(42, 900_000)),
@@ -343,7 +346,7 @@ fn a_scan_is_taken_for_no_shuffle() {
 #[test]
 fn absurd_evidence_finds_nothing() {
     let reader = ReaderOpens { thread: 1, indices: vec![u32::MAX, 0, 0, 1, 2, 7], pauses: Vec::new() };
-    let split = Subset { shuffle: Shuffle::Torch(Torch::chosen(1, 0)), len: 0 };
+    let split = Subset { start: 0, shuffle: Shuffle::Torch(Torch::chosen(1, 0)), len: 0 };
     let earlier = vec![Order::torch(0, 0), Order { subset: Some(split), ..global(1, 3) }];
     for n in 0..10 {
         let evidence =

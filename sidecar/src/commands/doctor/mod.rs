@@ -1,12 +1,12 @@
 //! `foreread doctor`: what this machine allows, and how fast its disk and a source are.
 //!
-//! It tries things rather than infer them from version numbers: it makes a real mount of an empty directory.
+//! It tries things rather than infer them from version numbers: it makes a real mount, and uses it.
 
 mod source;
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Instant;
@@ -15,16 +15,21 @@ use anyhow::{Context, anyhow};
 use clap::Args;
 use foreread_proto::control::Status;
 use foreread_proto::units::{format_rate, format_size};
+use rustix::thread::{Uid, set_thread_res_uid};
 
 use super::background::{Scoped, first_error};
 use crate::control::client::Client;
 use crate::mount_table::MountTable;
 use crate::paths::{nearest_existing, resolve, shown};
-use crate::settings::{Launch, Options};
+use crate::settings::{Launch, Options, Place};
 use crate::{cache_dir, preflight};
 
 /// The kernel gives the host's pid namespace this inode number on every machine.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+const TRIAL_TEXT: &[u8] = b"a trial";
+const NOBODY: u32 = 65534;
+const SANDBOX_REMEDY: &str = "it needs Linux 4.18 or later, and a container's default seccomp profile";
 
 /// Enough to outlast a disk's first latency, and quick on a slow one.
 const TRIAL_WRITE_BYTES: usize = 32 << 20;
@@ -69,7 +74,7 @@ impl DoctorArgs {
         // Like a mount, it takes the cache directory from the flag, a variable or the config file.
         let options = Options::with_cache_dir(self.cache_dir);
         let nowhere = Path::new("/nonexistent");
-        let launch = Launch::resolve(self.source.as_deref().unwrap_or(nowhere), nowhere, options)?;
+        let launch = Launch::resolve(self.source.as_deref().unwrap_or(nowhere), Place::At(nowhere), options)?;
         let cache_dir = &launch.config.cache_dir;
         match trial_mount(cache_dir) {
             Ok(status) => {
@@ -82,6 +87,9 @@ impl DoctorArgs {
         tell("cache disk", cache_disk(cache_dir).unwrap_or_else(Finding::from));
         if self.source.is_some() {
             tell("source", source::measure(launch.config.source.clone()));
+            if let Some(warning) = preflight::serial_opens(&launch.config.source) {
+                tell("NFS", Finding::Warning(warning));
+            }
         }
         Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
@@ -93,12 +101,41 @@ fn trial_mount(cache_dir: &Path) -> anyhow::Result<Status> {
     let on_cache_disk = tempfile::tempdir_in(nearest_existing(cache_dir)).ok();
     let cache = on_cache_disk.as_ref().unwrap_or(&scratch).path().join("cache");
     let [source, point, log] = ["source", "mount", "log"].map(|name| scratch.path().join(name));
-    fs::create_dir(&source)?;
-    let launch = Launch::from_overrides(&source, &point, Options::with_cache_dir(Some(cache)))?;
+    let (dir, is_root) = (source.join("dir"), rustix::process::geteuid().is_root());
+    fs::create_dir_all(&dir)?;
+    fs::write(dir.join("file"), TRIAL_TEXT)?;
+    for path in [scratch.path(), &source, &dir, &dir.join("file")] {
+        fs::set_permissions(path, Permissions::from_mode(0o755))?;
+    }
+    let mut options = Options::with_cache_dir(Some(cache));
+    options.allow_other = Some(is_root);
+    let launch = Launch::from_overrides(&source, Place::At(&point), options)?;
     let lock = preflight::prepare(&launch)?;
     let _mount = Scoped::start(&launch, lock, File::create(&log)?.into())?
         .ok_or_else(|| anyhow!("{}", first_error(&fs::read_to_string(&log).unwrap_or_default())))?;
+    let file = point.join("dir/file");
+    let used = read_back(&file).and_then(|()| fs::write(point.join("new"), TRIAL_TEXT));
+    used.map_err(|error| anyhow!("a trial mount cannot read and write: {error}; {SANDBOX_REMEDY}"))?;
+    read_as_another_user(&dir.join("file"), &file).map_err(|error| {
+        anyhow!("a trial mount with --allow-other fails other users: {error}; {SANDBOX_REMEDY}")
+    })?;
     Client::connect(&MountTable::read()?.find(&point)?.0)?.status()
+}
+
+fn read_back(file: &Path) -> io::Result<()> {
+    if fs::read(file)? == TRIAL_TEXT { Ok(()) } else { Err(io::Error::other("the bytes differ")) }
+}
+
+/// There is nothing to try where this process cannot become another user, or that user cannot read `bare` either.
+fn read_as_another_user(bare: &Path, mounted: &Path) -> io::Result<()> {
+    let nobody = Uid::from_raw(NOBODY);
+    let read = || match set_thread_res_uid(nobody, nobody, nobody).is_ok() && read_back(bare).is_ok() {
+        true => read_back(mounted),
+        false => Ok(()),
+    };
+    std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, read)?.join().unwrap_or(Ok(()))
+    })
 }
 
 fn passthrough(status: &Status) -> Finding {

@@ -5,11 +5,12 @@
 //! its full length from the start, and a cut shows even during one.
 
 use std::fs::{File, Metadata};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use smallvec::{SmallVec, smallvec};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -25,12 +26,12 @@ enum Chunk {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
-    Unborn,
+    NotCreated,
     Sound,
-    /// It is neither read nor written again, as a reader may have been passed through to it.
-    Damaged,
+    /// It is damaged, or has become a mirror. It is never used as a copy again, as the kernel may be reading it.
+    Retired,
     /// The disk had no room for it.
-    Stillborn,
+    CreateFailed,
 }
 
 struct Content {
@@ -46,9 +47,10 @@ pub struct DiskCopy {
     store: Arc<Store>,
     key: u64,
     size: u64,
+    /// It is never held while the disk is used.
     content: Mutex<Content>,
-    /// Writers take turns, and readers do not wait for them.
-    writing: Mutex<()>,
+    /// Writers take turns, and readers do not wait for them. It holds the length that the store counts.
+    writing: Mutex<u64>,
 }
 
 fn stamp(meta: &Metadata) -> i64 {
@@ -60,8 +62,7 @@ impl Content {
         Mutex::new(Content { life, stamp: 0, is_being_written: false, good: 0, chunks })
     }
 
-    fn doubt_if_touched(&mut self, file: &File, size: u64) {
-        let meta = file.metadata().ok();
+    fn recheck_if_touched(&mut self, meta: Option<Metadata>, size: u64) {
         let stamp = meta.as_ref().map_or(!self.stamp, stamp);
         let is_own_doing = self.is_being_written && meta.is_some_and(|meta| meta.len() == size);
         if stamp != self.stamp && !is_own_doing {
@@ -84,7 +85,13 @@ impl Content {
 impl DiskCopy {
     pub fn new(store: Arc<Store>, key: u64, size: u64) -> DiskCopy {
         let chunks = smallvec![Chunk::Absent; chunk_count(size)];
-        DiskCopy { store, key, size, content: Content::new(Life::Unborn, chunks), writing: Mutex::new(()) }
+        DiskCopy {
+            store,
+            key,
+            size,
+            content: Content::new(Life::NotCreated, chunks),
+            writing: Mutex::new(size),
+        }
     }
 
     /// `sums` is as [`DiskCopy::sums`] gave it.
@@ -101,23 +108,40 @@ impl DiskCopy {
             key,
             size,
             content: Content::new(Life::Sound, chunks),
-            writing: Mutex::new(()),
+            writing: Mutex::new(size),
         })
+    }
+
+    /// The file of a copy that an earlier server passed through, and that the index does not know.
+    pub fn orphan(store: Arc<Store>, key: u64, size: u64) -> DiskCopy {
+        store.adopt(key, size);
+        DiskCopy {
+            store,
+            key,
+            size,
+            content: Content::new(Life::Retired, SmallVec::new()),
+            writing: size.into(),
+        }
+    }
+
+    /// The index and the XXH3 of each chunk that was stored.
+    pub fn checksums(&self) -> Vec<(usize, u64)> {
+        let sum = |(index, chunk): (usize, &Chunk)| match *chunk {
+            Chunk::Absent => None,
+            Chunk::Unchecked(sum) | Chunk::Good(sum) => Some((index, sum)),
+        };
+        self.content.lock().chunks.iter().enumerate().filter_map(sum).collect()
     }
 
     /// Eight bytes for each chunk: its XXH3, or zero if it is absent.
     pub fn sums(&self) -> Option<Vec<u8>> {
-        let sum = |chunk: &Chunk| match *chunk {
-            Chunk::Absent => 0,
-            Chunk::Unchecked(sum) | Chunk::Good(sum) => sum,
-        };
-        let content = self.content.lock();
-        (content.life == Life::Sound)
-            .then(|| content.chunks.iter().map(sum).flat_map(u64::to_le_bytes).collect())
+        let mut sums = vec![[0; 8]; chunk_count(self.size)];
+        self.checksums().into_iter().for_each(|(index, sum)| sums[index] = sum.to_le_bytes());
+        (self.content.lock().life == Life::Sound).then(|| sums.into_flattened())
     }
 
     pub fn is_lost(&self) -> bool {
-        matches!(self.content.lock().life, Life::Damaged | Life::Stillborn)
+        matches!(self.content.lock().life, Life::Retired | Life::CreateFailed)
     }
 
     pub fn has(&self, index: usize) -> bool {
@@ -136,26 +160,26 @@ impl DiskCopy {
         content.life == Life::Sound && content.good as usize == content.chunks.len()
     }
 
-    fn condemn(&self) {
+    fn mark_corrupt(&self) {
         let mut content = self.content.lock();
         if content.life == Life::Sound {
-            content.life = Life::Damaged;
+            content.life = Life::Retired;
             self.store.counters.cache_faults.add(1);
         }
     }
 
+    fn note_stamp(&self, file: &File) {
+        let meta = file.metadata().ok();
+        self.content.lock().recheck_if_touched(meta, self.size);
+    }
+
     /// Opens the file to read it, and notices if it was touched.
     pub fn open(&self) -> Option<File> {
-        if self.content.lock().life != Life::Sound {
-            return None;
-        }
+        let _watched = self.store.begin_read().filter(|_| self.content.lock().life == Life::Sound)?;
         match self.store.open(self.key, false) {
-            Ok(file) => {
-                self.content.lock().doubt_if_touched(&file, self.size);
-                return Some(file);
-            }
+            Ok(file) => return Some(file).inspect(|file| self.note_stamp(file)),
             Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {}
-            Err(_) => self.condemn(),
+            Err(_) => self.mark_corrupt(),
         }
         None
     }
@@ -164,9 +188,11 @@ impl DiskCopy {
     pub fn check(&self) {
         let Some(file) = self.open() else { return };
         if file.metadata().is_ok_and(|meta| meta.len() != self.size) {
-            return self.condemn();
+            return self.mark_corrupt();
         }
-        (0..chunk_count(self.size)).take_while(|&index| self.check_chunk(&file, index)).for_each(drop);
+        let is_good =
+            |&index: &usize| self.store.begin_read().is_some_and(|_watched| self.check_chunk(&file, index));
+        (0..chunk_count(self.size)).take_while(is_good).for_each(drop);
     }
 
     fn check_chunk(&self, file: &File, index: usize) -> bool {
@@ -179,7 +205,7 @@ impl DiskCopy {
         let bytes = read_at(file, range.start, (range.end - range.start) as usize);
         let is_too_long = file.metadata().is_ok_and(|meta| meta.len() > self.size);
         if is_too_long || !bytes.is_ok_and(|bytes| xxh3_64(&bytes) == sum) {
-            self.condemn();
+            self.mark_corrupt();
             return false;
         }
         let mut content = self.content.lock();
@@ -189,64 +215,74 @@ impl DiskCopy {
         true
     }
 
-    /// Reads a range within one chunk. `None` if the chunk is absent or damaged.
+    /// Reads a range within one chunk. `None` if the chunk is absent or damaged, or the disk is stuck.
     pub fn read(&self, file: &File, index: usize, offset: u64, len: usize) -> Option<Bytes> {
-        if !self.check_chunk(file, index) {
-            return None;
-        }
+        let _watched = self.store.begin_read().filter(|_| self.check_chunk(file, index))?;
         let bytes = read_at(file, offset, len).ok().filter(|bytes| bytes.len() == len);
         if bytes.is_none() {
-            self.condemn();
+            self.mark_corrupt();
         }
         // After the read, so that a touch at any time before it shows.
-        self.content.lock().doubt_if_touched(file, self.size);
+        self.note_stamp(file);
         bytes.filter(|_| self.check_chunk(file, index)).map(Bytes::from)
     }
 
     /// False if the chunk could not be stored.
     pub fn put(&self, index: usize, bytes: &[u8]) -> bool {
-        let sum = xxh3_64(bytes);
+        let (sum, Some(_watched)) = (xxh3_64(bytes), self.store.begin_write()) else { return false };
         let _turn = self.writing.lock();
-        let mut content = self.content.lock();
-        let file = match content.life {
-            Life::Sound if content.chunks[index] != Chunk::Absent => return true,
-            Life::Sound => {
-                self.store.open(self.key, true).inspect(|file| content.doubt_if_touched(file, self.size))
-            }
-            Life::Unborn => {
+        let life = self.content.lock().life;
+        let file = match life {
+            Life::Sound if self.has(index) => return true,
+            Life::Sound => self.store.open(self.key, true).inspect(|file| self.note_stamp(file)),
+            Life::NotCreated => {
                 let created = self.store.create(self.key, self.size);
-                content.life = if created.is_some() { Life::Sound } else { Life::Stillborn };
+                self.content.lock().life = if created.is_some() { Life::Sound } else { Life::CreateFailed };
                 let Some(file) = created else { return false };
-                if content.chunks.len() > 1 { file.set_len(self.size).map(|()| file) } else { Ok(file) }
+                if chunk_count(self.size) > 1 { file.set_len(self.size).map(|()| file) } else { Ok(file) }
             }
-            Life::Damaged | Life::Stillborn => return false,
+            Life::Retired | Life::CreateFailed => return false,
         };
+        self.content.lock().is_being_written = true;
         let start = chunk_range(self.size, index).start;
-        let write = || file.and_then(|file| file.write_all_at(bytes, start).map(|()| file));
-        content.is_being_written = true;
-        let written = MutexGuard::unlocked(&mut content, write);
-        let is_stored = match written {
-            Ok(file) => {
+        let written = file.and_then(|file| file.write_all_at(bytes, start).and_then(|()| file.metadata()));
+        let written = written.inspect_err(|error| self.store.note_failure(error));
+        let mut content = self.content.lock();
+        match written {
+            Ok(meta) => {
                 content.set_good(index, sum);
-                content.doubt_if_touched(&file, self.size);
+                content.recheck_if_touched(Some(meta), self.size);
                 self.store.counters.cache_bytes_written.add(bytes.len() as u64);
-                content.life == Life::Sound
             }
-            Err(error) => {
-                content.life = Life::Damaged;
-                self.store.note_failure(&error);
-                false
-            }
-        };
+            Err(_) => content.life = Life::Retired,
+        }
         content.is_being_written = false;
-        is_stored
+        content.life == Life::Sound
+    }
+
+    /// Retires the copy, and lets `update` rewrite its file: a reader that was passed through to it cannot be
+    /// called back, so the file must follow the source. If that fails it is emptied, rather than left wrong.
+    pub fn mirror(&self, update: impl FnOnce(&File) -> io::Result<()>) {
+        let mut counted = self.writing.lock();
+        if std::mem::replace(&mut self.content.lock().life, Life::Retired) == Life::Sound {
+            self.store.index.delete(self.key);
+        }
+        let updated = self.store.open(self.key, true).and_then(|file| {
+            update(&file).inspect_err(|_| _ = file.set_len(0)).and_then(|()| file.metadata())
+        });
+        match updated {
+            Ok(meta) => self.store.recount(std::mem::replace(&mut *counted, meta.len()), meta.len()),
+            Err(error) => {
+                tracing::warn!("cannot show a change to a file's open readers: {error}; reopen the file")
+            }
+        }
     }
 }
 
 impl Drop for DiskCopy {
     fn drop(&mut self) {
-        if matches!(self.content.get_mut().life, Life::Sound | Life::Damaged) {
-            self.store.delete(self.key, self.size);
+        if matches!(self.content.get_mut().life, Life::Sound | Life::Retired) {
+            self.store.delete(self.key, *self.writing.get_mut());
         }
     }
 }

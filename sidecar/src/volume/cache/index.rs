@@ -12,7 +12,7 @@ use std::time::Duration;
 use foreread_predictor::Learned;
 use rusqlite::{Connection, ErrorCode, params};
 
-use crate::volume::counters::Counters;
+use crate::counters::Counters;
 use crate::volume::version::Version;
 
 /// Of the whole cache directory: this schema, and the layout of `objects/`.
@@ -46,6 +46,8 @@ pub struct Row {
 enum Change {
     Put(Box<Row>),
     Delete(u64),
+    /// A directory's old and new path, each with a slash at its end, and whether the two were exchanged.
+    Rename(Box<[Vec<u8>; 2]>, bool),
     Learn(Box<Learned>),
     Flush(SyncSender<()>),
 }
@@ -105,6 +107,12 @@ impl Index {
 
     pub fn delete(&self, key: u64) {
         let _ = self.0.try_send(Change::Delete(key));
+    }
+
+    pub fn rename_dir(&self, from: &[u8], to: &[u8], exchanges: bool) {
+        let _ = self
+            .0
+            .try_send(Change::Rename(Box::new([from, to].map(|path| [path, b"/"].concat())), exchanges));
     }
 
     pub fn learn(&self, learned: Learned) {
@@ -204,6 +212,12 @@ fn write_batch(connection: &mut Connection, batch: &[Change], learned_bytes: u64
                 put.execute(params![key, path, size, mtime, ctime, ino, reader, pinned, sums])?;
             }
             Change::Delete(key) => _ = delete.execute([key.cast_signed()])?,
+            Change::Rename(paths, exchanges) => {
+                let rename = "UPDATE copies SET path = CAST(iif(substr(path, 1, length(?1)) = ?1,
+                    ?2 || substr(path, length(?1) + 1), ?1 || substr(path, length(?2) + 1)) AS BLOB)
+                    WHERE substr(path, 1, length(?1)) = ?1 OR (?3 AND substr(path, 1, length(?2)) = ?2)";
+                transaction.execute(rename, params![paths[0], paths[1], exchanges])?;
+            }
             Change::Learn(learned) if learned.value.len() as u64 <= learned_bytes => {
                 transaction
                     .execute("REPLACE INTO learned VALUES (?, ?)", params![learned.key, learned.value])?;

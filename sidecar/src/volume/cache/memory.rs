@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use lru::LruCache;
 use parking_lot::Mutex;
+
+use crate::volume::lru::LruCache;
 
 /// What a piece costs beyond its bytes. It also bounds their number.
 const PIECE_OVERHEAD: u64 = 256;
@@ -43,11 +44,6 @@ impl Drop for Counted {
 impl Memory {
     pub fn new(limit: u64) -> Memory {
         Memory { limit, used: Arc::default(), passing: Mutex::new(LruCache::unbounded()) }
-    }
-
-    /// The part that the plan may fill.
-    pub fn window(&self) -> u64 {
-        self.limit / 4 * 3
     }
 
     /// Counts the bytes against the limit. `None` if no room can be made.

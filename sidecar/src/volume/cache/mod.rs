@@ -1,29 +1,31 @@
 //! Where the bytes of each version of a file are kept. The predictor decides what is kept; this module
 //! keeps it safely, and within the limits whatever the predictor says.
+//!
+//! A new object can be read at once, from RAM. The predictor gives it a place a moment later, and only then
+//! are its chunks stored. No lock that another file needs is held while the cache disk is used.
 
 mod disk_copy;
 mod index;
 mod memory;
+mod object;
 mod store;
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::Arc;
 
-use bytes::Bytes;
-use parking_lot::Mutex;
-use smallvec::SmallVec;
+use dashmap::{DashMap, DashSet};
+use foreread_predictor::{FileId, Tier};
 
 pub use disk_copy::DiskCopy;
 pub use index::{Database, Index, Row};
 pub use memory::Memory;
-pub use store::{Store, overhead};
+pub use object::{Object, Place, Verdict};
+pub use store::{STALL, Store};
 
-use super::source::User;
-use super::version::Version;
+use super::events::{Events, Message, Purpose};
 
 /// The unit of fetching and of checksums: one READ of NFS at its usual size. It is part of the cache's format.
 pub const CHUNK: u64 = 1 << 20;
-const MAX_REMEMBERED_READERS: usize = 32;
 
 /// An empty file has one empty chunk.
 pub fn chunk_count(size: u64) -> usize {
@@ -35,106 +37,96 @@ pub fn chunk_range(size: u64, index: usize) -> Range<u64> {
     start..size.min(start + CHUNK)
 }
 
-/// One version of one file. Its bytes never change.
-pub struct Object {
-    pub key: u64,
-    pub version: Version,
-    /// See [`Version::is_settled`].
-    pub is_settled: bool,
-    /// Those whom the source let open this version. A change of mode or ACL makes a new version.
-    readers: Mutex<SmallVec<[u64; 1]>>,
-    pub body: Body,
+pub struct Cache {
+    pub store: Arc<Store>,
+    pub memory: Memory,
+    /// The predictor counts those that have a place.
+    objects: DashMap<FileId, Arc<Object>>,
+    /// A pin belongs to the name, so it holds for the file's next version too.
+    pins: DashSet<FileId>,
+    events: Arc<Events>,
 }
 
-pub enum Body {
-    Disk(DiskCopy),
-    Memory(Box<[OnceLock<Bytes>]>),
-    /// Kept nowhere: its pieces only pass through memory.
-    Passing,
-}
-
-impl Body {
-    pub fn in_memory(size: u64) -> Body {
-        Body::Memory((0..chunk_count(size)).map(|_| OnceLock::new()).collect())
-    }
-}
-
-impl Object {
-    pub fn new(key: u64, version: Version, is_settled: bool, reader: u64, body: Body) -> Object {
-        Object { key, version, is_settled, readers: Mutex::new([reader].into()), body }
+impl Cache {
+    pub fn new(store: Arc<Store>, memory: u64, events: Arc<Events>) -> Cache {
+        Cache { store, memory: Memory::new(memory), objects: DashMap::new(), pins: DashSet::new(), events }
     }
 
-    pub fn is_small(&self) -> bool {
-        self.version.size <= CHUNK
+    pub fn get(&self, file: FileId) -> Option<Arc<Object>> {
+        self.objects.get(&file).map(|object| object.clone())
     }
 
-    pub fn allows(&self, user: &User) -> bool {
-        self.readers.lock().contains(&user.fingerprint)
+    pub fn holds(&self, file: FileId, object: &Object) -> bool {
+        self.objects.get(&file).is_some_and(|held| held.key == object.key)
     }
 
-    pub fn allow(&self, user: &User) {
-        let mut readers = self.readers.lock();
-        if !readers.contains(&user.fingerprint) {
-            readers.truncate(MAX_REMEMBERED_READERS - 1);
-            readers.insert(0, user.fingerprint);
+    pub fn count(&self) -> usize {
+        self.objects.len()
+    }
+
+    pub fn select(&self, wanted: impl Fn(&Object) -> bool) -> Vec<(FileId, Arc<Object>)> {
+        self.objects.iter().filter(|held| wanted(held)).map(|held| (*held.key(), held.clone())).collect()
+    }
+
+    /// Takes an object in place of the file's last one, and asks the predictor for room.
+    pub fn admit(&self, file: FileId, object: &Arc<Object>, purpose: Purpose) {
+        self.objects.insert(file, object.clone()).inspect(|old| old.set_place(Place::Nowhere));
+        self.events.send(Message::Admit(file, object.key, purpose));
+    }
+
+    /// Takes a copy of an earlier run, which the caller tells the predictor of.
+    pub fn restore(&self, file: FileId, object: Object, pinned: bool) {
+        self.set_pinned(file, pinned);
+        self.objects.insert(file, Arc::new(object));
+    }
+
+    /// The predictor's answer to `admit`.
+    pub fn place(&self, file: FileId, object: &Object, tier: Option<Tier>) {
+        object.set_place(match tier {
+            Some(Tier::Disk) => Place::Disk(DiskCopy::new(self.store.clone(), object.key, object.size)),
+            Some(Tier::Memory) => Place::Memory,
+            None => {
+                self.objects.remove_if(&file, |_, held| held.key == object.key);
+                Place::Nowhere
+            }
+        });
+    }
+
+    /// Lets go of a copy that the predictor no longer counts. A newer one that awaits its place stays.
+    pub fn evict(&self, file: FileId) -> bool {
+        self.objects.remove_if(&file, |_, held| held.place().is_some()).is_some()
+    }
+
+    /// Lets go of the file's object if it `is_outdated`, and tells the predictor. Its readers read on.
+    pub fn discard_if(&self, file: FileId, is_outdated: impl Fn(&Object) -> bool) {
+        if let Some((_, object)) = self.objects.remove_if(&file, |_, held| is_outdated(held)) {
+            object.set_place(Place::Nowhere);
+            self.events.send(Message::Dropped(file));
         }
     }
 
-    pub fn disk_copy(&self) -> Option<&DiskCopy> {
-        if let Body::Disk(copy) = &self.body { Some(copy) } else { None }
+    pub fn discard(&self, file: FileId, object: &Object) {
+        self.discard_if(file, |held| held.key == object.key);
     }
 
-    pub fn in_memory(&self, index: usize) -> Option<Bytes> {
-        if let Body::Memory(chunks) = &self.body { chunks.get(index)?.get().cloned() } else { None }
+    /// The name is gone.
+    pub fn forget(&self, file: FileId) {
+        self.set_pinned(file, false);
+        self.discard_if(file, |_| true);
     }
 
-    /// Whether chunks that are fetched stay.
-    pub fn is_kept(&self) -> bool {
-        match &self.body {
-            Body::Disk(copy) => !copy.is_lost(),
-            Body::Memory(_) => true,
-            Body::Passing => false,
-        }
+    pub fn is_pinned(&self, file: FileId) -> bool {
+        self.pins.contains(&file)
     }
 
-    pub fn has(&self, index: usize) -> bool {
-        match &self.body {
-            Body::Disk(copy) => copy.has(index),
-            Body::Memory(chunks) => chunks.get(index).is_some_and(|chunk| chunk.get().is_some()),
-            Body::Passing => false,
-        }
+    pub fn set_pinned(&self, file: FileId, pinned: bool) {
+        _ = if pinned { self.pins.insert(file) } else { self.pins.remove(&file).is_some() };
     }
 
-    pub fn is_whole(&self) -> bool {
-        match &self.body {
-            Body::Disk(copy) => copy.is_whole(),
-            Body::Memory(chunks) => chunks.iter().all(|chunk| chunk.get().is_some()),
-            Body::Passing => false,
-        }
-    }
-
-    /// Whether an open can take it as it is. A small file is fetched whole by its open.
-    pub fn is_readable(&self) -> bool {
-        if self.is_small() { self.is_whole() } else { self.is_kept() }
-    }
-
-    /// Stores a chunk. False if it only passes through.
-    pub fn put(&self, memory: &Memory, index: usize, bytes: &Bytes) -> bool {
-        let is_kept = match &self.body {
-            Body::Disk(copy) => copy.put(index, bytes),
-            Body::Memory(chunks) => memory.hold(bytes).map(|held| chunks[index].set(held)).is_some(),
-            Body::Passing => false,
-        };
-        if !is_kept {
-            memory.keep_passing(self.key, index as u64 * CHUNK, bytes);
-        }
-        is_kept
-    }
-
-    /// Its row in the index, if a later run may use it.
-    pub fn row(&self, path: Vec<u8>, pinned: bool) -> Option<Row> {
-        let sums = self.disk_copy().filter(|_| self.is_settled)?.sums()?;
-        let reader = *self.readers.lock().first()?;
-        Some(Row { key: self.key, path, version: self.version, reader, pinned, sums })
+    /// The object's row in the index, if a later run may use it.
+    pub fn row(&self, file: FileId, object: &Object, path: Vec<u8>) -> Option<Row> {
+        let sums = object.disk_copy().filter(|_| object.is_settled && self.holds(file, object))?.sums()?;
+        let (version, reader, pinned) = (object.version(), object.latest_reader(), self.is_pinned(file));
+        Some(Row { key: object.key, path, version, reader, pinned, sums })
     }
 }

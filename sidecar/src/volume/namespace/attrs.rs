@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use foreread_fuse_shim::Attr;
+use foreread_fuse_shim::{Attr, FileType};
 
 use crate::volume::clock::Tick;
 
@@ -37,6 +37,10 @@ pub struct Node {
 pub struct Classes {
     all: Vec<Class>,
     numbers: HashMap<Class, u32>,
+}
+
+pub fn is_linked(attr: &Attr) -> bool {
+    attr.nlink > 1 && !FileType::from_raw_mode(attr.mode).is_dir()
 }
 
 impl Node {

@@ -1,29 +1,35 @@
 //! What was changed through the mount lately. An answer from the source that was asked for before such a
 //! change must not pass for current after it.
 
-use foreread_fuse_shim::{Attr, FileType};
+use foreread_fuse_shim::Attr;
 use foreread_predictor::FileId;
-use lru::LruCache;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::volume::bounded;
+use super::attrs::is_linked;
 use crate::volume::clock::Tick;
+use crate::volume::lru::{LruCache, bounded};
 
 /// Far more than can be changed while one request is in flight.
 const REMEMBERED: usize = 1 << 15;
 
-/// Orders requests and changes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Moment(u64);
+/// When a request went out. Its answer is no newer than that.
+#[derive(Clone, Copy)]
+pub struct RequestStamp {
+    pub tick: Tick,
+    /// How many changes had ended.
+    pub(super) sequence: u64,
+}
 
-const UNDER_WAY: Moment = Moment(u64::MAX);
+impl RequestStamp {
+    pub fn at(self, tick: Tick) -> RequestStamp {
+        RequestStamp { tick, ..self }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Subject {
     File(FileId),
     Name(u64),
-    /// A file's name or ctime, which its readers rely on to find their version.
-    Moorings(FileId),
 }
 
 impl Subject {
@@ -33,8 +39,10 @@ impl Subject {
 }
 
 pub struct Changes {
-    now: Moment,
-    latest: LruCache<Subject, Moment>,
+    sequence: u64,
+    /// One or two for each thread that is changing a name.
+    under_way: Vec<Subject>,
+    ended: LruCache<Subject, u64>,
     /// By the source's inode number, which hard links share: when, and under which name.
     by_inode: LruCache<u64, (Tick, FileId)>,
     /// The latest change that `by_inode` had no room for.
@@ -43,31 +51,42 @@ pub struct Changes {
 
 impl Default for Changes {
     fn default() -> Self {
-        Changes {
-            now: Moment::default(),
-            latest: bounded(REMEMBERED),
-            by_inode: bounded(REMEMBERED),
-            forgotten: Tick::NEVER,
-        }
+        let (ended, by_inode) = (bounded(REMEMBERED), bounded(REMEMBERED));
+        Changes { sequence: 0, under_way: Vec::new(), ended, by_inode, forgotten: Tick::NEVER }
     }
 }
 
 impl Changes {
-    pub fn now(&self) -> Moment {
-        self.now
+    pub fn stamp(&self, tick: Tick) -> RequestStamp {
+        RequestStamp { tick, sequence: self.sequence }
     }
 
     pub fn begin(&mut self, subject: Subject) {
-        self.latest.put(subject, UNDER_WAY);
+        self.under_way.push(subject);
     }
 
     pub fn end(&mut self, subject: Subject) {
-        self.now.0 += 1;
-        self.latest.put(subject, self.now);
+        self.under_way.iter().position(|&other| other == subject).map(|at| self.under_way.swap_remove(at));
+        self.advance();
+        self.ended.put(subject, self.sequence);
     }
 
-    pub fn since(&self, subject: Subject, moment: Moment) -> bool {
-        self.latest.peek(&subject).is_some_and(|&changed| changed > moment)
+    pub fn advance(&mut self) {
+        self.sequence += 1;
+    }
+
+    /// An answer needs no closer look if its stamp has this sequence. None has, while a change is under way.
+    pub fn quiet_sequence(&self) -> u64 {
+        if self.under_way.is_empty() { self.sequence } else { u64::MAX }
+    }
+
+    pub fn any_since(&self, stamp: &RequestStamp) -> bool {
+        self.sequence > stamp.sequence || !self.under_way.is_empty()
+    }
+
+    /// A change that is still under way counts too.
+    pub fn since(&self, subject: Subject, stamp: &RequestStamp) -> bool {
+        self.under_way.contains(&subject) || self.ended.peek(&subject).is_some_and(|&at| at > stamp.sequence)
     }
 
     /// Outdates every other name of the inode, and with no `through` every name.
@@ -84,9 +103,8 @@ impl Changes {
 
     /// Whether the file may have been changed under another of its names since it was `checked`.
     pub fn under_another_name(&self, attr: &Attr, file: FileId, checked: Tick) -> bool {
-        let is_linked = attr.nlink > 1 && !FileType::from_raw_mode(attr.mode).is_dir();
         let is_noted = |&(tick, through): &(Tick, FileId)| through != file && tick >= checked;
-        (is_linked && self.forgotten >= checked)
+        (is_linked(attr) && self.forgotten >= checked)
             || (!self.by_inode.is_empty() && self.by_inode.peek(&attr.ino).is_some_and(is_noted))
     }
 }

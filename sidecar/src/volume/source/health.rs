@@ -1,10 +1,12 @@
 //! How the source is doing, for `status`.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use foreread_fuse_shim::Errno;
 use parking_lot::Mutex;
+
+use crate::lock_times::timed;
+use crate::volume::watchdog::Watchdog;
 
 /// No healthy NAS is silent for this long while it is asked.
 const SILENCE_IS_A_HANG: Duration = Duration::from_secs(3);
@@ -13,13 +15,13 @@ const RATE_WINDOW: Duration = Duration::from_secs(2);
 const RECENT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Health(Mutex<Record>);
+pub struct Health {
+    pub watchdog: Watchdog,
+    record: Mutex<Record>,
+}
 
 #[derive(Default)]
 struct Record {
-    next_ticket: u64,
-    /// One entry for each thread that is waiting.
-    asked: BTreeMap<u64, Instant>,
     answered: Option<Instant>,
     failure: Option<(Instant, Errno)>,
     limited: Option<Instant>,
@@ -45,17 +47,13 @@ pub fn is_failure(errno: Errno) -> bool {
 }
 
 impl Health {
-    pub fn begin(&self) -> u64 {
-        let mut record = self.0.lock();
-        record.next_ticket += 1;
-        let ticket = record.next_ticket;
-        record.asked.insert(ticket, Instant::now());
-        ticket
+    pub fn hang(&self) -> Option<Duration> {
+        Some(self.watchdog.silence()).filter(|&silence| silence > SILENCE_IS_A_HANG)
     }
 
-    pub fn end(&self, ticket: u64, bytes: u64, failure: Option<Errno>) {
-        let (mut record, now) = (self.0.lock(), Instant::now());
-        let took = record.asked.remove(&ticket).map_or(Duration::ZERO, |asked| now - asked);
+    pub fn note_answer(&self, asked: Instant, bytes: u64, failure: Option<Errno>) {
+        let now = Instant::now();
+        let (mut record, took) = (timed("health", self.record.lock()), now - asked);
         record.answered = Some(now);
         match failure {
             Some(errno) => record.failure = Some((now, errno)),
@@ -73,18 +71,15 @@ impl Health {
     }
 
     pub fn note_limited(&self) {
-        self.0.lock().limited = Some(Instant::now());
+        self.record.lock().limited = Some(Instant::now());
     }
 
     pub fn vitals(&self) -> Vitals {
-        let record = self.0.lock();
-        let waiting_since =
-            record.asked.values().next().map(|&asked| record.answered.map_or(asked, |a| a.max(asked)));
-        let hang = waiting_since.map(|since| since.elapsed()).filter(|&silence| silence > SILENCE_IS_A_HANG);
+        let record = self.record.lock();
         let failure = record.failure.filter(|(at, _)| at.elapsed() < RECENT);
-        let trouble = (hang
-            .map(|silence| format!("the source has not answered for {} s", silence.as_secs())))
-        .or(failure.map(|(_, errno)| format!("the source is failing: {errno}")));
+        let trouble =
+            (self.hang().map(|silence| format!("the source has not answered for {} s", silence.as_secs())))
+                .or(failure.map(|(_, errno)| format!("the source is failing: {errno}")));
         let advice =
             "; cached files are still served, and the rest resume with it: check the NAS and its mount";
         let is_busy = record.answered.is_some_and(|at| at.elapsed() < RATE_WINDOW);

@@ -1,34 +1,66 @@
-//! The NAS. Every request to it runs as its reader, within the limits, and under watch.
+//! The NAS. [`Source`] is what can be asked of it, and [`Client`] asks as each user and within the limits.
 
+mod access;
+mod change;
+mod client;
+#[cfg(test)]
+pub mod fake;
 mod health;
+mod posix;
 mod reads;
 mod throttle;
-mod tree;
 mod users;
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use foreread_fuse_shim::{Errno, NewMode};
-use rustix::fs::Mode;
+use bytes::Bytes;
+use foreread_fuse_shim::{Attr, Errno, FileType};
+use rustix::fs::OFlags;
 use rustix::io::Result;
 
+pub use access::check_access;
+pub use change::{Change, create};
+pub use client::Client;
 pub use health::is_failure;
-pub use reads::{ONE_REQUEST, ask_for, drop_pages, read_at, read_past_pages};
+pub use posix::{Posix, join, path_to};
+pub use reads::{ONE_REQUEST, ReadMode, read_at};
 pub use throttle::{Job, Lane, Traffic};
-pub use tree::{Freshness, SourceTree, join, path_to};
-pub use users::{Credentials, User, Users};
+pub use users::{Credentials, User};
 
-use super::counters::Counters;
-use crate::config::Config;
-use health::{Health, Vitals};
-use throttle::Throttle;
+/// Every call whose timing matters for consistency, so that a test can stall or fail each of them.
+pub trait Source: Send + Sync {
+    /// Opens a path below the root, which is the empty path.
+    fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd>;
+    fn stat(&self, fd: &OwnedFd, freshness: Freshness) -> Result<Attr>;
+    fn stat_path(&self, path: &[u8], freshness: Freshness) -> Result<Attr> {
+        self.stat(&self.open(path, OFlags::PATH)?, freshness)
+    }
+    /// Reads the range, or up to the end of the file.
+    fn read(&self, fd: &OwnedFd, range: Range<u64>, mode: ReadMode) -> Result<Bytes>;
+    /// Tells `found` each name but `.` and `..`, in the source's order.
+    fn list(&self, dir: &OwnedFd, found: &mut dyn FnMut(&[u8], FileType) -> Result<()>) -> Result<()>;
+    /// Returns the bytes written, if any.
+    fn change(&self, fd: &OwnedFd, change: Change) -> Result<usize>;
+    fn is_local(&self) -> bool;
+    /// Moves to whatever mount is at the source's path now, and returns its id.
+    fn follow_mount(&self) -> Option<u64>;
+    fn is_mounted(&self) -> bool;
+    /// `Some` if inode numbers last only as long as this mount of the source. The number is the same at each mount
+    /// of the same share or bucket, and stands in for them: see `Version::for_next_mount`.
+    fn stand_in_ino(&self) -> Option<u64>;
+}
 
-/// A wait for a limit that is shorter than this is only the limit's own bookkeeping.
-const NOTICEABLE_DELAY: Duration = Duration::from_millis(1);
-/// Other requests hold descriptors only briefly, so a shortage of them is waited out, for this long.
-const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(2);
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Freshness {
+    /// What the source's mount shows, which may come from its attribute cache.
+    AsShown,
+    /// As `AsShown`, but only the version. After a read, the atime would cost a round trip.
+    AfterRead,
+    /// What its server says now.
+    FromServer,
+}
 
 /// On whose behalf the source is asked.
 #[derive(Clone)]
@@ -37,105 +69,21 @@ pub struct Actor {
     pub lane: Lane,
 }
 
-/// A file that is open on the source.
-pub struct SourceFile {
-    pub fd: OwnedFd,
-    /// Where it was opened, for the limits on directories.
-    pub path: Vec<u8>,
-}
-
-pub struct Source {
-    pub tree: SourceTree,
-    pub users: Users,
-    pub throttle: Throttle,
-    health: Health,
-    counters: Arc<Counters>,
-}
-
-impl Source {
-    pub fn new(config: &Config, counters: Arc<Counters>) -> Result<Source> {
-        Ok(Source {
-            tree: SourceTree::new(&config.source)?,
-            users: Users::new(config.allow_other && rustix::process::geteuid().is_root()),
-            throttle: Throttle::new(&config.limits),
-            health: Health::default(),
-            counters,
-        })
+impl Actor {
+    pub fn waiting(user: Arc<User>) -> Actor {
+        Actor { user, lane: Lane::Demand }
     }
 
-    pub fn vitals(&self) -> Vitals {
-        self.health.vitals()
-    }
-
-    /// Waits for the limits. Call it before `run`, with no lock held.
-    pub fn admit(&self, actor: &Actor, path: &[u8], traffic: Traffic) {
-        if self.throttle.is_limited() {
-            let start = Instant::now();
-            self.throttle.admit(actor, path, traffic);
-            if start.elapsed() > NOTICEABLE_DELAY {
-                self.counters.throttled.add_time(start.elapsed());
-                self.health.note_limited();
-            }
-        }
-    }
-
-    /// Runs a request that was admitted.
-    pub fn run<T>(
-        &self,
-        actor: &Actor,
-        traffic: Traffic,
-        mut request: impl FnMut() -> Result<T>,
-    ) -> Result<T> {
-        let (ticket, start) = (self.health.begin(), Instant::now());
-        let result = loop {
-            match self.users.acting_as(&actor.user, &mut request) {
-                Err(Errno::MFILE) if start.elapsed() < DESCRIPTOR_PATIENCE => {
-                    std::thread::sleep(NOTICEABLE_DELAY)
-                }
-                result => break result,
-            }
-        };
-        let failure = result.as_ref().err().copied().filter(|&errno| is_failure(errno));
-        let (read, written) = match traffic {
-            Traffic::Read(bytes) if result.is_ok() => (bytes, 0),
-            Traffic::Write(bytes) if result.is_ok() => (0, bytes),
-            _ => (0, 0),
-        };
-        self.health.end(ticket, read + written, failure);
-        self.counters.source_operations.add(1);
-        self.counters.source_errors.add(failure.is_some().into());
-        self.counters.source_bytes_read.add(read);
-        self.counters.source_bytes_written.add(written);
-        result
-    }
-
-    /// Admits and runs a request on an open file.
-    pub fn on_file<T>(
-        &self,
-        actor: &Actor,
-        file: &SourceFile,
-        traffic: Traffic,
-        mut request: impl FnMut(&OwnedFd) -> Result<T>,
-    ) -> Result<T> {
-        self.admit(actor, &file.path, traffic);
-        let _place = match traffic {
-            Traffic::Read(bytes) => Some(self.throttle.begin_read(actor, &file.path, bytes)),
-            _ => None,
-        };
-        self.run(actor, traffic, || request(&file.fd))
+    pub fn ahead(&self) -> Actor {
+        Actor { user: self.user.clone(), lane: Lane::Ahead }
     }
 }
 
-/// The mode to create a file with. The caller's umask becomes this thread's where it can, so that the source
-/// applies it only where no default ACL overrides it.
-pub fn creation_mode(new: NewMode) -> Mode {
-    thread_local! {
-        static HAS_OWN_UMASK: bool = {
-            // SAFETY: only the umask and the working directory stop being shared. Descriptors still are.
-            unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }.is_ok()
-        };
+/// Opens without waiting for a peer, should a FIFO have taken the file's place.
+pub fn open_regular(open: impl Fn(OFlags) -> Result<OwnedFd>, flags: OFlags) -> Result<OwnedFd> {
+    match open(flags | OFlags::NONBLOCK | OFlags::NOCTTY) {
+        // Someone holds a lease on it, so it is a regular file.
+        Err(Errno::WOULDBLOCK) => open(flags),
+        result => result,
     }
-    let has_own_umask = HAS_OWN_UMASK.with(|has| *has);
-    rustix::process::umask(Mode::from_raw_mode(if has_own_umask { new.umask } else { 0 }));
-    Mode::from_raw_mode(if has_own_umask { new.mode } else { new.mode & !new.umask })
 }

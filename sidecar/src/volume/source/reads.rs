@@ -1,10 +1,13 @@
 //! Reads of an open file, through the page cache or past it.
 
+use std::cmp::Reverse;
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::OnceLock;
 
 use bytes::Bytes;
-use rustix::fs::{Advice, OFlags, fcntl_getfl, fcntl_setfl};
+use rustix::fs::{Advice, OFlags, fcntl_setfl};
 use rustix::io::{Errno, Result};
 
 /// The kernel reads ahead no more than a mount's own window for one piece of advice, and this is the default.
@@ -12,17 +15,58 @@ pub const ONE_REQUEST: u64 = 128 << 10;
 /// What direct I/O may ask of a buffer's address and length.
 const ALIGNMENT: usize = 4096;
 
-/// Sends for a whole range at once. A plain read would ask for one window after another.
-pub fn ask_for(fd: &OwnedFd, offset: u64, len: u64) {
-    for start in (0..len).step_by(ONE_REQUEST as usize) {
-        let piece = NonZeroU64::new(ONE_REQUEST.min(len - start));
-        let _ = rustix::fs::fadvise(fd, offset + start, piece, Advice::WillNeed);
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadMode {
+    /// A whole file, through the source's page cache.
+    Whole,
+    /// A whole file by direct I/O where the source takes it, which spares a copy and its pages.
+    Direct,
+    /// Exactly this range, with none of the source's own read-ahead.
+    Exact,
+    /// As `Exact`, but it neither uses nor leaves pages in the source's cache.
+    Uncached,
 }
 
-/// Frees the source's own copy of a range in RAM.
-pub fn drop_pages(fd: &OwnedFd, offset: u64, len: u64) {
-    let _ = rustix::fs::fadvise(fd, offset, NonZeroU64::new(len), Advice::DontNeed);
+/// `is_paged` keeps whether the source's reads go through its page cache, once a read has told.
+pub fn read(fd: &OwnedFd, range: Range<u64>, mode: ReadMode, is_paged: &OnceLock<bool>) -> Result<Bytes> {
+    let (offset, len) = (range.start, range.end - range.start);
+    if let Some(bytes) = (mode == ReadMode::Direct).then(|| read_direct(fd, len as usize)).flatten() {
+        return Ok(bytes);
+    }
+    let advise = |offset, len, advice| _ = rustix::fs::fadvise(fd, offset, NonZeroU64::new(len), advice);
+    let drop_pages = || (mode == ReadMode::Uncached).then(|| advise(offset, len, Advice::DontNeed));
+    if matches!(mode, ReadMode::Exact | ReadMode::Uncached) {
+        advise(0, 0, Advice::Random);
+    }
+    drop_pages();
+    // This sends for the whole range at once, in requests as large as the mount makes them. A plain read would ask
+    // for one window after another. Where reads bypass the page cache, it would fetch everything twice.
+    let find_out = || leaves_page(fd, offset).map(|leaves| *is_paged.get_or_init(|| leaves));
+    if len > ONE_REQUEST && is_paged.get().copied().or_else(find_out) != Some(false) {
+        // Each piece of advice covers as much as one of the mount's requests, whose size is not known. So the starts
+        // of the halves come before those of the quarters, and most find their pages on the way already.
+        let mut pieces: Vec<u64> = (0..len.div_ceil(ONE_REQUEST)).collect();
+        pieces.sort_by_key(|piece| Reverse(piece.trailing_zeros()));
+        for start in pieces.into_iter().map(|piece| offset + piece * ONE_REQUEST) {
+            advise(start, range.end - start, Advice::WillNeed);
+        }
+    }
+    let bytes = read_at(fd, offset, len as usize)?;
+    drop_pages();
+    Ok(bytes.into())
+}
+
+/// Whether a read at `offset` leaves its page in the cache. `None` if there is nothing to read there.
+fn leaves_page(fd: &OwnedFd, offset: u64) -> Option<bool> {
+    let (start, mut residence) = (offset - offset % ONE_REQUEST, 0u8);
+    read_at(fd, start, 1).ok()?.first()?;
+    // SAFETY: the mapping is never read, and `mincore` writes one byte for its one page.
+    unsafe {
+        let page = memmap2::MmapOptions::new().offset(start).len(1).map_copy_read_only(fd);
+        Some(page.is_ok_and(|page| {
+            libc::mincore(page.as_ptr() as *mut _, 1, &mut residence) == 0 && residence & 1 == 1
+        }))
+    }
 }
 
 /// Reads `len` bytes, or up to the end of the file.
@@ -40,18 +84,19 @@ pub fn read_at(fd: impl AsFd, offset: u64, len: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Reads a whole file by direct I/O, which spares a copy and its pages. It gives more than `size` bytes if the
-/// file has grown, and `None` where the source does not take such a read. No one else may be using `fd`.
-pub fn read_past_pages(fd: &OwnedFd, size: usize) -> Option<Bytes> {
-    let flags = fcntl_getfl(fd).ok()?;
-    fcntl_setfl(fd, flags | OFlags::DIRECT).ok()?;
+/// Gives more than `size` bytes if the file has grown, and `None` where the source does not take direct I/O.
+/// After a success, `fd` is fit for no other read.
+fn read_direct(fd: &OwnedFd, size: usize) -> Option<Bytes> {
+    fcntl_setfl(fd, OFlags::DIRECT).ok()?;
     let len = (size + 1).next_multiple_of(ALIGNMENT);
     let mut buffer = Vec::<u8>::with_capacity(len + ALIGNMENT);
     let start = buffer.as_ptr().align_offset(ALIGNMENT);
     buffer.resize(start, 0);
     let read = rustix::io::pread(fd, &mut buffer.spare_capacity_mut()[..len], 0).map(|(read, _)| read.len());
-    fcntl_setfl(fd, flags).ok()?;
-    let read = read.ok().filter(|&read| read >= size)?;
+    let Some(read) = read.ok().filter(|&read| read >= size) else {
+        let _ = fcntl_setfl(fd, OFlags::empty());
+        return None;
+    };
     // SAFETY: the kernel has written the `read` bytes that follow the first `start`.
     unsafe { buffer.set_len(start + read) };
     Some(Bytes::from(buffer).slice(start..))

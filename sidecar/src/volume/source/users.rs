@@ -14,8 +14,10 @@ use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
 
-use crate::volume::bounded;
+use crate::lock_times::timed;
+use crate::volume::lru::bounded;
 
+const NOBODY: u32 = 65534;
 const MAX_USERS: usize = 1 << 16;
 const MAX_THREADS: usize = 4096;
 /// A thread's groups are read again for every operation on the source, and this often for hits.
@@ -27,7 +29,7 @@ const DATABASE_GROUPS_LIFE: Duration = Duration::from_secs(60);
 pub struct Credentials {
     pub uid: u32,
     pub gid: u32,
-    groups: Vec<u32>,
+    pub(super) groups: Vec<u32>,
 }
 
 pub struct User {
@@ -68,6 +70,11 @@ impl Users {
         Users { own, acts_as_callers, known: Mutex::new(known) }
     }
 
+    /// A user who owns nothing and is in no group.
+    pub fn stranger(&self) -> Result<Arc<User>> {
+        self.intern(Credentials { uid: NOBODY, gid: NOBODY, groups: Vec::new() })
+    }
+
     pub fn by_id(&self, id: UserId) -> Option<Arc<User>> {
         self.known.lock().by_id.get(id.0 as usize).cloned()
     }
@@ -91,7 +98,7 @@ impl Users {
             return Ok(self.own.clone());
         }
         let key = (call.thread, call.uid, call.gid);
-        if let Some((expiry, user)) = self.known.lock().by_thread.get(&key)
+        if let Some((expiry, user)) = timed("users", self.known.lock()).by_thread.get(&key)
             && Instant::now() < *expiry
             && (call.thread == 0 || !call.can_wait)
         {

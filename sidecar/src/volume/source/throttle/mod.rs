@@ -1,26 +1,27 @@
 //! Limits on traffic to the source, and a fair share of it for each job.
 //!
-//! Under a limit, jobs take turns at a [`Turnstile`]. On a full link the queue is at the NAS, out of reach, so
-//! [`Windows`] draws it back to this side. Both keep the source busy: what one job leaves, another gets.
+//! Under a limit, jobs take turns at a [`FairRateLimiter`]. On a full link the queue is at the NAS, out of reach, so
+//! [`FairLink`] draws it back to this side. Both keep the source busy: what one job leaves, another gets.
 
-mod line;
-mod turnstile;
-mod windows;
+mod link;
+mod rate_limiter;
+#[cfg(test)]
+mod tests;
+mod wait_queue;
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::RwLock;
+use arc_swap::ArcSwap;
 
-pub use line::Lane;
+pub use wait_queue::Lane;
 
 use super::Actor;
 use crate::config::{LimitRule, Limits};
-use turnstile::{Closed, Turnstile};
-use windows::{Place, Windows};
+use link::{FairLink, ReadPermit};
+use rate_limiter::{Closed, FairRateLimiter};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Traffic {
@@ -38,34 +39,33 @@ pub struct Job {
     pub is_waiting: bool,
 }
 
-/// Who gets one share.
+/// Who gets one share: a job, or all else that a user does, such as warming another directory. It is never 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Party {
-    Stream(u64),
-    /// Whatever else a user does, such as warming another directory.
-    User(u32),
-}
+struct Tenant(u64);
+
+/// Stream ids count up from 1, so they stay clear of this.
+const FIRST_USER_TENANT: u64 = 1 << 63;
 
 struct Rule {
     scope: LimitRule,
-    reads: Option<Turnstile>,
-    writes: Option<Turnstile>,
+    reads: Option<FairRateLimiter>,
+    writes: Option<FairRateLimiter>,
 }
 
 #[derive(Default)]
-struct Turnstiles {
+struct Limiters {
     limits: Limits,
-    bytes: Option<Turnstile>,
-    operations: Option<Turnstile>,
+    bytes: Option<FairRateLimiter>,
+    operations: Option<FairRateLimiter>,
     rules: Vec<Rule>,
 }
 
+/// With no limit set and one job reading, a read takes no lock here.
 #[derive(Default)]
 pub struct Throttle {
-    is_limited: AtomicBool,
-    turnstiles: RwLock<Arc<Turnstiles>>,
-    jobs: RwLock<Vec<Job>>,
-    windows: Windows,
+    limiters: ArcSwap<Limiters>,
+    jobs: ArcSwap<Vec<Job>>,
+    link: FairLink,
 }
 
 fn as_path(path: &[u8]) -> &Path {
@@ -81,68 +81,72 @@ impl Throttle {
 
     /// Traffic that is waiting starts over under the new limits.
     pub fn set_limits(&self, limits: &Limits) {
-        let mut turnstiles = self.turnstiles.write();
-        if turnstiles.limits != *limits {
-            std::mem::replace(&mut *turnstiles, Arc::new(Turnstiles::new(limits))).close();
-            self.is_limited.store(*limits != Limits::default(), Relaxed);
+        if self.limiters.load().limits != *limits {
+            self.limiters.swap(Arc::new(Limiters::new(limits))).close();
         }
     }
 
     pub fn set_jobs(&self, jobs: Vec<Job>) {
-        *self.jobs.write() = jobs;
+        self.jobs.store(Arc::new(jobs));
     }
 
     pub fn is_limited(&self) -> bool {
-        self.is_limited.load(Relaxed)
+        self.limiters.load().limits != Limits::default()
     }
 
     /// Waits until every limit that applies lets the traffic through.
     pub(super) fn admit(&self, actor: &Actor, path: &[u8], traffic: Traffic) {
         let (uid, path) = (actor.user.credentials.uid, as_path(path));
-        let (party, _) = self.party(uid, path);
+        let (tenant, _) = self.tenant(uid, path);
         loop {
-            let turnstiles = self.turnstiles.read().clone();
-            let mut tolls = turnstiles.tolls(uid, path, traffic);
-            if tolls.try_for_each(|(turnstile, units)| turnstile.pass(party, actor.lane, units))
-                != Err(Closed)
+            let limiters = self.limiters.load_full();
+            let mut costs = limiters.costs(uid, path, traffic);
+            if costs.try_for_each(|(limiter, cost)| limiter.acquire(tenant, actor.lane, cost)) != Err(Closed)
             {
                 return;
             }
         }
     }
 
-    /// Waits until the job may have another read in flight. It has, until the place is dropped.
-    pub(super) fn begin_read(&self, actor: &Actor, path: &[u8], bytes: u64) -> Place<'_> {
-        let (party, is_waiting) = self.party(actor.user.credentials.uid, as_path(path));
-        self.windows.enter(party, actor.lane, is_waiting || actor.lane == Lane::Demand, bytes)
+    /// Waits until the job may have another read in flight. It has, until the permit is dropped.
+    pub(super) fn begin_read(&self, actor: &Actor, path: &[u8], bytes: u64) -> ReadPermit<'_> {
+        let (tenant, is_waiting) = self.tenant(actor.user.credentials.uid, as_path(path));
+        self.link.acquire(tenant, actor.lane, is_waiting || actor.lane == Lane::Demand, bytes)
     }
 
     /// With whether its readers are known to stall.
-    fn party(&self, uid: u32, path: &Path) -> (Party, bool) {
-        let jobs = self.jobs.read();
+    fn tenant(&self, uid: u32, path: &Path) -> (Tenant, bool) {
+        let jobs = self.jobs.load();
         let around = jobs.iter().filter(|job| job.uid == uid && path.starts_with(&job.root));
         let nearest = around.max_by_key(|job| (job.root.as_os_str().len(), job.is_waiting));
-        nearest.map_or((Party::User(uid), false), |job| (Party::Stream(job.stream), job.is_waiting))
+        nearest.map_or((Tenant(FIRST_USER_TENANT + u64::from(uid)), false), |job| {
+            (Tenant(job.stream), job.is_waiting)
+        })
     }
 }
 
-impl Turnstiles {
-    fn new(limits: &Limits) -> Turnstiles {
+impl Limiters {
+    fn new(limits: &Limits) -> Limiters {
         let rule = |scope: &LimitRule| Rule {
             scope: scope.clone(),
-            reads: scope.read_bytes.map(Turnstile::new),
-            writes: scope.write_bytes.map(Turnstile::new),
+            reads: scope.read_bytes.map(FairRateLimiter::new),
+            writes: scope.write_bytes.map(FairRateLimiter::new),
         };
-        Turnstiles {
+        Limiters {
             limits: limits.clone(),
-            bytes: limits.source_bytes.map(Turnstile::new),
-            operations: limits.source_operations.map(Turnstile::new),
+            bytes: limits.source_bytes.map(FairRateLimiter::new),
+            operations: limits.source_operations.map(FairRateLimiter::new),
             rules: limits.rules.iter().map(rule).collect(),
         }
     }
 
-    /// The turnstiles that the traffic must pass, each with what it costs there.
-    fn tolls(&self, uid: u32, path: &Path, traffic: Traffic) -> impl Iterator<Item = (&Turnstile, u64)> {
+    /// The limiters that the traffic must pass, each with what it costs there.
+    fn costs(
+        &self,
+        uid: u32,
+        path: &Path,
+        traffic: Traffic,
+    ) -> impl Iterator<Item = (&FairRateLimiter, u64)> {
         let rules = self.rules.iter().filter(move |rule| {
             rule.scope.uid.is_none_or(|only| only == uid)
                 && rule.scope.directory.as_ref().is_none_or(|directory| path.starts_with(directory))
@@ -153,12 +157,12 @@ impl Turnstiles {
             Traffic::Write(bytes) => (bytes, false),
         };
         let of_rules = rules.flat_map(move |rule| if is_read { &rule.reads } else { &rule.writes });
-        let of_bytes = of_rules.chain(&self.bytes).map(move |turnstile| (turnstile, bytes));
-        of_bytes.filter(|&(_, bytes)| bytes > 0).chain(self.operations.iter().map(|turnstile| (turnstile, 1)))
+        let of_bytes = of_rules.chain(&self.bytes).map(move |limiter| (limiter, bytes));
+        of_bytes.filter(|&(_, bytes)| bytes > 0).chain(self.operations.iter().map(|limiter| (limiter, 1)))
     }
 
     fn close(&self) {
         let of_rules = self.rules.iter().flat_map(|rule| [&rule.reads, &rule.writes]);
-        of_rules.chain([&self.bytes, &self.operations]).flatten().for_each(Turnstile::close);
+        of_rules.chain([&self.bytes, &self.operations]).flatten().for_each(FairRateLimiter::close);
     }
 }

@@ -1,0 +1,63 @@
+//! Jobs whose scouts say what they will open.
+
+use std::time::Duration;
+
+use foreread_predictor::{Ending, FileId, Forecast, UserId};
+
+use crate::loader::{Loader, Random, torch};
+use crate::mount::Mount;
+use crate::{assert_misses, assert_says};
+
+fn site() -> (Mount, Vec<FileId>) {
+    let mut mount = Mount::new(400, 400);
+    let files = mount.image_folder("data/train", 5000, 10);
+    (mount, files)
+}
+
+fn tell(mount: &mut Mount, user: u32, id: u64, files: &[FileId], end: Option<Ending>) {
+    let mut forecast = Forecast::new(id);
+    (forecast.files, forecast.spread, forecast.end) = (files.to_vec(), 128, end);
+    mount.engine.forecast(mount.now, UserId(user), &forecast);
+    mount.drain();
+}
+
+#[test]
+fn a_scouted_job_starts_no_seed_search() {
+    let (mut mount, files) = site();
+    let mut loader = Loader::default();
+    for epoch in 0..2 {
+        let order = torch(&files, 0xDEAD_BEEF + epoch);
+        let opens = loader.epoch(&order);
+        // The workers are under way before the scout has named a file.
+        tell(&mut mount, 0, epoch, &[], None);
+        assert_eq!(mount.read(&opens[..200]).searched, Duration::ZERO);
+        tell(&mut mount, 0, epoch, &order, Some(Ending::Complete));
+        let counts = mount.read(&opens[200..]);
+        assert_misses(&mount, counts, 20);
+        assert_eq!(counts.searched, Duration::ZERO);
+    }
+    assert_says(&mount, "order from the scout; epoch 2,");
+}
+
+#[test]
+fn the_search_takes_over_from_a_scout_that_is_wrong() {
+    let (mut mount, files) = site();
+    tell(&mut mount, 0, 1, &Random(1).shuffled(&files), None);
+    let counts = mount.read(&Loader::default().epoch(&torch(&files, 0)));
+    assert_misses(&mount, counts, 500);
+    assert_says(&mount, "the scout was wrong");
+    assert_says(&mount, "torch shuffle, seed 0");
+}
+
+#[test]
+fn another_users_flood_of_orders_displaces_none() {
+    let (mut mount, files) = site();
+    let others = mount.image_folder("other", 200, 2);
+    let order = Random(1).shuffled(&files);
+    tell(&mut mount, 0, 1, &order, Some(Ending::Complete));
+    (0..1000).for_each(|id| tell(&mut mount, 1, id, &others, None));
+    tell(&mut mount, 1, 1, &[], Some(Ending::Crashed));
+    let counts = mount.read(&Loader::default().epoch(&order));
+    assert_misses(&mount, counts, 100);
+    assert_says(&mount, "order from the scout");
+}

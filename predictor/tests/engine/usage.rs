@@ -1,0 +1,72 @@
+//! The totals of a whole run, from readers whose waits are known exactly.
+
+use std::time::Duration;
+
+use foreread_predictor::{Event, Reader, Served, Usage, UserId};
+
+use crate::mount::{Mount, SIZE};
+
+const FETCH: Duration = Duration::from_millis(10);
+
+/// Each crew of threads reads 100 new files side by side, after the crew before it. A file takes `FETCH` to
+/// arrive if `served` is a miss, and then `work` to use.
+fn usage_of(crews: &[&[u32]], served: impl Fn(u32) -> Served, work: Duration) -> Usage {
+    let mut mount = Mount::new(10, 10).without_searches();
+    for (crew, threads) in crews.iter().enumerate() {
+        for step in 0..100 {
+            let served = served(step);
+            let waited = if served == Served::Miss { FETCH } else { Duration::ZERO };
+            let mut closes = Vec::new();
+            for &thread in *threads {
+                let file = mount.create(&format!("{crew}-{thread}-{step}.jpg"));
+                let reader = Reader { thread, user: UserId(0) };
+                mount.look_up(file);
+                mount.engine.observe(mount.now, &Event::Size { file, bytes: SIZE });
+                mount
+                    .engine
+                    .observe(mount.now, &Event::Open { file, reader, served, waited: Duration::ZERO });
+                closes.push(Event::Close { file, reader, waited, bytes_read: None });
+            }
+            mount.now += waited;
+            closes.iter().for_each(|close| mount.engine.observe(mount.now, close));
+            mount.now += work;
+        }
+    }
+    mount.engine.usage()
+}
+
+#[track_caller]
+fn assert_about(time: Duration, seconds: f64) {
+    assert!((time.as_secs_f64() - seconds).abs() < 0.02, "{time:?} is not {seconds} s");
+}
+
+#[test]
+fn waits_side_by_side_count_once_and_one_after_another_add_up() {
+    assert_about(usage_of(&[&[1, 2, 3, 4]], |_| Served::Miss, FETCH).read_delay, 1.0);
+    assert_about(usage_of(&[&[1, 2], &[3, 4]], |_| Served::Miss, FETCH).read_delay, 2.0);
+}
+
+#[test]
+fn a_run_longer_than_one_period_loses_no_waits() {
+    assert_about(usage_of(&[&[1, 2]], |_| Served::Miss, Duration::from_secs(2)).read_delay, 1.0);
+}
+
+#[test]
+fn a_job_that_missed_every_file_saved_nothing() {
+    let usage = usage_of(&[&[1, 2, 3, 4]], |_| Served::Miss, FETCH);
+    assert_about(usage.saved_at_most.unwrap(), 0.0);
+}
+
+#[test]
+fn the_saving_lies_between_full_overlap_and_none() {
+    // Each thread works for 0.2 s, and would have waited 1 s on the bare source.
+    let first_misses = |step| if step == 0 { Served::Miss } else { Served::Hit };
+    let usage = usage_of(&[&[1, 2, 3, 4]], first_misses, Duration::from_millis(2));
+    assert_about(usage.saved_at_least.unwrap(), 0.79);
+    assert_about(usage.saved_at_most.unwrap(), 0.99);
+}
+
+#[test]
+fn without_pids_no_saving_is_claimed() {
+    assert_eq!(usage_of(&[&[0]], |_| Served::Miss, FETCH).saved_at_least, None);
+}

@@ -1,0 +1,140 @@
+"""All that the scout knows of PyTorch: where a DataLoader draws its indices, and what it does with them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .epoch import Epoch
+
+# Samplers nest no deeper than this.
+MAX_WRAPPERS = 4
+
+
+def attach(dataloader: Any) -> None:
+    """Every kind of DataLoader draws each batch's indices with this one method, in the job's own process."""
+    base = dataloader._BaseDataLoaderIter
+    draw = base._next_index
+
+    @functools.wraps(draw)
+    def _next_index(self: Any) -> Any:
+        try:
+            batch = draw(self)
+        except StopIteration:
+            with contextlib.suppress(Exception):
+                self._foreread_epoch.is_exhausted = True
+            raise
+        try:
+            _observe(self, batch)
+        except Exception as error:
+            if _is_from_signal_handler(error):
+                raise
+        return batch
+
+    base._next_index = _next_index
+
+
+def _is_from_signal_handler(error: Exception) -> bool:
+    """A handler is the job's own code, and is known by being given the frame that it interrupted."""
+    interrupted, entry = None, error.__traceback__
+    while entry:
+        values: list[Any] = list(entry.tb_frame.f_locals.values()) if interrupted else []
+        for value in values:
+            if any(item is interrupted for item in (value if type(value) is tuple else (value,))):
+                return True
+        interrupted, entry = entry.tb_frame, entry.tb_next
+    return False
+
+
+def _observe(iterator: Any, batch: Any) -> None:
+    epoch = getattr(iterator, "_foreread_epoch", None)
+    if epoch is None or epoch.draws is not iterator._sampler_iter:
+        if epoch:
+            epoch.close()
+        epoch = iterator._foreread_epoch = Epoch(iterator._sampler_iter, id(iterator._dataset))
+        epoch.is_wanted = Loader(iterator).can_be_scouted()
+    epoch.drew(batch, functools.partial(Loader, iterator))
+
+
+class Loader:
+    """A DataLoader's iterator. Only `can_be_scouted` is ever called in the job."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self._data: Any = sys.modules["torch.utils.data"]
+        self._dataset = iterator._dataset
+        self._is_iterable = isinstance(self._dataset, self._data.IterableDataset)
+        self._splits_keys = True
+        self.batches_in_hand: int = max(1, iterator._num_workers * getattr(iterator, "_prefetch_factor", 0))
+
+    def can_be_scouted(self) -> bool:
+        if self._is_iterable:
+            # As in detectron2, which walks a sampler over a map-style dataset inside each worker.
+            parts = vars(self._dataset)
+            inner = parts.get("dataset")
+            is_map = hasattr(type(inner), "__getitem__") and not isinstance(inner, self._data.IterableDataset)
+            return is_map and hasattr(type(parts.get("sampler")), "__iter__")
+        samplers = [self._iterator._index_sampler]
+        for _ in range(MAX_WRAPPERS):
+            parts = getattr(samplers[-1], "__dict__", {})
+            samplers.append(parts.get("sampler", parts.get("batch_sampler")))
+        # `foreread.hinted` speaks for its own loader.
+        return not any(hasattr(type(sampler), "_gives_foreread_hints") for sampler in samplers)
+
+    def become_worker(self) -> None:
+        """Gives the dataset what it would find in a worker."""
+        sys.modules["torch"].set_num_threads(1)
+        iterator = self._iterator
+        if self._is_iterable:
+            self._dataset = self._dataset.dataset
+        if iterator._num_workers:
+            worker = self._data._utils.worker
+            worker._worker_info = worker.WorkerInfo(
+                id=0, num_workers=iterator._num_workers, seed=iterator._base_seed, dataset=iterator._dataset
+            )
+
+    def start_worker(self) -> None:
+        if start := getattr(self._iterator, "_worker_init_fn", None):
+            start(0)
+
+    def draws(self, first: Any, number: int) -> Iterator[tuple[Any, Any]]:
+        """From batch `number` on, which is `first`: what the job draws, and the indices that stands for."""
+        draws = itertools.chain([first], self._iterator._sampler_iter)
+        if not self._is_iterable:
+            return ((draw, draw) for draw in draws)
+        size = len(first) if self._iterator._auto_collation else 1
+        keys = itertools.islice(self._iterator._dataset.sampler, number * size, None)
+        return zip(draws, iter(lambda: list(itertools.islice(keys, size)), []))
+
+    def keys(self, batch: Any) -> list[Any]:
+        """One for each call of the dataset. An index that is itself a list of them is taken apart."""
+        if self._iterator._auto_collation or self._is_iterable:
+            return list(batch)
+        if self._splits_keys and (isinstance(batch, list) or getattr(batch, "ndim", 0) == 1):
+            return [batch[i : i + 1] for i in range(len(batch))]
+        return [batch]
+
+    def keep_keys_whole(self) -> None:
+        self._splits_keys = False
+
+    def fetch(self, key: Any) -> Any:
+        """What the collate function would be given for a batch of this key alone."""
+        if not self._iterator._auto_collation:
+            return self._dataset[key]
+        fetch_all = getattr(self._dataset, "__getitems__", None)
+        return fetch_all([key]) if fetch_all else [self._dataset[key]]
+
+    def collate(self, samples: Any) -> None:
+        self._iterator._collate_fn(samples)
+
+    def keys_in_an_epoch(self, batch_size: float) -> int:
+        if not self._is_iterable:
+            with contextlib.suppress(Exception):
+                return round(len(self._iterator._index_sampler) * batch_size)
+        with contextlib.suppress(Exception):
+            return len(self._dataset)
+        return 0

@@ -1,0 +1,90 @@
+"""A real mount whose budgets hold a fifth of its files, and jobs to run on it."""
+
+import json
+import multiprocessing
+import os
+import pickle
+import subprocess
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from torch.utils.data import dataloader
+
+from foreread._scout import loaders
+
+BINARY = os.environ["FOREREAD"]
+
+
+@dataclass
+class Site:
+    source: Path
+    mount: Path
+
+    def status(self):
+        return json.loads(subprocess.check_output([BINARY, "status", self.mount, "--json"]))
+
+    def sentences(self):
+        return "\n".join(stream["sentence"] for stream in self.status()["streams"])
+
+    def assert_read_ahead(self, share=0.8):
+        """A late open was foreseen too, on a busy machine."""
+        status = self.status()
+        totals = status["totals"]
+        assert totals["hits"] + totals["late"] > share * totals["opens"] > 0, (totals, status["streams"])
+        assert "order from the scout" in self.sentences()
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    site = Site(tmp_path / "source", tmp_path / "a mount")
+    monkeypatch.setenv("FOREREAD_SCOUT", str(site.mount))
+    site.source.mkdir()
+    site.mount.mkdir()
+    flags = ["--cache-dir", tmp_path / "cache", "--cache-size", "2MiB", "--memory", "2MiB"]
+    sidecar = subprocess.Popen([BINARY, "mount", site.source, site.mount, *flags])
+    try:
+        while subprocess.run([BINARY, "status", site.mount], capture_output=True).returncode:
+            assert sidecar.poll() is None, "foreread did not mount"
+            time.sleep(0.02)
+        yield site
+    finally:
+        sidecar.terminate()
+        try:
+            sidecar.wait(20)
+        finally:
+            sidecar.kill()
+            subprocess.run(["fusermount3", "-uz", site.mount], capture_output=True)
+
+
+@pytest.fixture
+def run_job():
+    """Runs a function in a fork, which spares importing PyTorch again, and returns its result."""
+
+    def run(job, scout=True):
+        def main():
+            if scout:
+                loaders.attach(dataloader)
+            try:
+                outcome = job(), None
+            except BaseException:
+                outcome = None, traceback.format_exc()
+            # `send` would leave each tensor to be fetched from this process, which is about to end.
+            outlet.send_bytes(pickle.dumps(outcome))
+
+        context = multiprocessing.get_context("fork")
+        results, outlet = context.Pipe(duplex=False)
+        process = context.Process(target=main)
+        process.start()
+        outlet.close()
+        try:
+            result, failure = pickle.loads(results.recv_bytes())
+            process.join(20)
+        finally:
+            process.kill()
+        assert not failure, failure
+        return result
+
+    return run

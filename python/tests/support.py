@@ -1,0 +1,86 @@
+"""Datasets and a training loop for the scout's tests. Spawned workers import them too."""
+
+import os
+import random
+import time
+import zlib
+from pathlib import Path
+
+import numpy
+import torch
+
+FILES, FILE_BYTES = 600, 24_000
+
+
+def make_files(root, count=FILES, pattern="images/{group}/{number}.jpg", content=None):
+    """Returns their names, in an order that no listing gives."""
+    names = [pattern.format(group=number % 5, number=number) for number in range(count)]
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content or random.Random(name).randbytes(FILE_BYTES))
+    return random.Random(count).sample(names, count)
+
+
+def checksum(path):
+    return zlib.crc32(Path(path).read_bytes())
+
+
+class Files:
+    def __init__(self, root, names, read=checksum):
+        self.paths, self.read = [os.path.join(root, name) for name in names], read
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return self.read(self.paths[index])
+
+
+def draws():
+    return torch.rand(()).item(), random.random(), numpy.random.rand()
+
+
+def augmented(path):
+    return draws(), checksum(path), draws()
+
+
+def seed_all():
+    torch.manual_seed(1)
+    random.seed(1)
+    numpy.random.seed(1)
+
+
+def scouts(parent=None):
+    """The pids of a process's running scouts."""
+    found = []
+    for task in Path("/proc").glob("[0-9]*/stat"):
+        try:
+            name, state, its_parent = task.read_text().split()[1:4]
+        except OSError:
+            continue
+        if name == "(foreread-scout)" and state != "Z" and int(its_parent) == (parent or os.getpid()):
+            found.append(int(task.parent.name))
+    return found
+
+
+def is_scout():
+    return Path("/proc/self/comm").read_text() == "foreread-scout\n"
+
+
+def let_scouts_finish(seconds=10):
+    """So that what a test sees does not depend on how busy the machine is."""
+    time.sleep(0.1)
+    deadline = time.monotonic() + seconds
+    while scouts() and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def train(loader, epochs=1, patience=10):
+    seen = []
+    for _ in range(epochs):
+        for step, batch in enumerate(loader):
+            if step == 0:
+                let_scouts_finish(patience)
+            time.sleep(0.01)
+            seen.append(batch)
+    return seen

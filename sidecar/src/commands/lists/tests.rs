@@ -1,0 +1,148 @@
+use std::ffi::OsStr;
+use std::fs;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
+
+use super::*;
+use crate::mount_table::MountEntry;
+
+/// A directory that stands in for a mount, with these files in `train`.
+struct Fake {
+    _dir: tempfile::TempDir,
+    mount: MountEntry,
+}
+
+impl Fake {
+    fn new(files: &[&str]) -> Fake {
+        let dir = tempfile::tempdir().unwrap();
+        let point = dir.path().canonicalize().unwrap().join("mount");
+        fs::create_dir_all(point.join("train")).unwrap();
+        for path in files.iter().map(|file| point.join("train").join(file)) {
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "").unwrap();
+        }
+        let mount = MountEntry {
+            id: 1,
+            point,
+            fs_type: "fuse.foreread".into(),
+            source: "/no/cache".into(),
+            ..MountEntry::default()
+        };
+        Fake { _dir: dir, mount }
+    }
+
+    fn file(&self, text: &[u8]) -> PathBuf {
+        let file = self.mount.point.with_file_name("list");
+        fs::write(&file, text).unwrap();
+        file
+    }
+
+    fn list(&self, text: &[u8]) -> anyhow::Result<PathList> {
+        PathList::read(&self.file(text), Some(&self.mount.point.join("train")))
+    }
+
+    fn paths(&self, text: &[u8]) -> anyhow::Result<Vec<PathBuf>> {
+        self.list(text)?.paths(&self.mount, Path::new("/no/nas"))
+    }
+
+    fn first_missing(&self, text: &[u8]) -> String {
+        self.list(text).unwrap().first_missing(&self.mount, Path::new("/no/nas")).unwrap_or_default()
+    }
+
+    #[track_caller]
+    fn reads_as(&self, text: &[u8], files: &[&str]) {
+        let expected: Vec<PathBuf> = files.iter().map(|file| Path::new("train").join(file)).collect();
+        assert_eq!(self.paths(text).unwrap(), expected, "{}", text.escape_ascii());
+    }
+}
+
+#[test]
+fn a_list_reads_the_same_however_it_was_saved() {
+    let files = ["a b", "#c"];
+    let fake = Fake::new(&files);
+    let utf16: Vec<u8> = "\u{feff}a b\r\n#c\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let absolute = format!("{}/train/a b\n/no/nas/val/../train/#c\n", fake.mount.point.display());
+    for text in [
+        &b"a b\n#c"[..],
+        b"\xef\xbb\xbfa b\r\n\r\n#c\r\n",
+        b"a b\r#c\r",
+        b"# My files\n#not this one\n  \"a b\" \n./#c\t\n",
+        b"a b\0#c\0",
+        absolute.as_bytes(),
+        &utf16,
+    ] {
+        fake.reads_as(text, &files);
+    }
+}
+
+#[test]
+fn a_manifest_is_a_list() {
+    let files = ["cat/é 1.jpg", "dog/b.jpg", "cat/c, d.jpg"];
+    let fake = Fake::new(&files);
+    for text in [
+        "cat/é 1.jpg 0\n#dog/x.jpg 1\ndog/b.jpg 1\ncat/c, d.jpg 0\n",
+        "0 cat/é 1.jpg\n1 dog/b.jpg\n0 cat/c, d.jpg\n",
+        "My files, 2024\npath\ncat/é 1.jpg\ndog/b.jpg\npath\ncat/c, d.jpg\n",
+        "kind,file,text\ncat,cat/é 1.jpg,\"one\ntwo\"\ndog,dog/b.jpg,\0\ncat,\"cat/c, d.jpg\",\n",
+        "sep=;\nfile;score\ncat\\é 1.jpg;0,5\ndog\\b.jpg;1\ncat\\c, d.jpg;2\nTotal;3,5\n",
+        "cat/é 1.jpg#0\ta cat\ndog/b.jpg#0\ta dog\ncat/c, d.jpg#1\ta cat\n",
+        r#"[{"kind":"cat","f":"cat/é 1.jpg"},{"kind":"dog","f":"dog/b.jpg"},{"f":"cat/c, d.jpg"}]"#,
+    ] {
+        fake.reads_as(text.as_bytes(), &files);
+    }
+    fake.reads_as(b"cat/\xe9 1.jpg\ndog/b.jpg\ncat/c, d.jpg\n", &files);
+    fake.reads_as(b"Path\ncat\ndog\n", &["cat", "dog"]);
+    fake.reads_as(b"cat 120 3\ndog 80 4\n", &["cat", "dog"]);
+}
+
+#[test]
+fn nul_separated_names_are_literal() {
+    assert_eq!(
+        Fake::new(&[]).paths(b" a\n\xff\0").unwrap(),
+        [Path::new(OsStr::from_bytes(b"train/ a\n\xff"))]
+    );
+}
+
+#[test]
+fn a_bad_item_names_its_line() {
+    let fake = Fake::new(&["a.jpg", "b.jpg"]);
+    let refusal = |text: &[u8]| fake.paths(text).unwrap_err().to_string();
+    assert!(refusal(b"a.jpg\n\n../../b\n").contains("line 3: '../../b' is not in"));
+    assert!(refusal(b"[\"a.jpg\",\n?").contains("its JSON is broken at line 2"));
+    assert!(refusal(b"#only\n").contains("is empty"));
+
+    let long = format!("{}gone.jpg\n", "a.jpg\n".repeat(1000));
+    for (text, expected) in [
+        ("gone.jpg\na.jpg\nb.jpg\n", "line 1: 'gone.jpg' is the first"),
+        ("file,n\na.jpg,1\n\nx.jpg,2\ny.jpg,3\n", "line 4: 'x.jpg' is the first"),
+        (r#"["a.jpg","x.jpg"]"#, "row 2: 'x.jpg' is the first"),
+        (&long, "line 1001: 'gone.jpg' is the first"),
+    ] {
+        let message = fake.first_missing(text.as_bytes());
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn a_list_with_no_end_is_refused() {
+    let (reader, mut writer) = io::pipe().unwrap();
+    let endless = std::thread::spawn(move || {
+        let lines = b"a\n".repeat(1 << 15);
+        std::iter::repeat_with(|| writer.write_all(&lines)).take_while(Result::is_ok).count() << 15
+    });
+    let refusal = read_indices(Path::new(&format!("/proc/self/fd/{}", reader.as_raw_fd()))).unwrap_err();
+    assert!(refusal.to_string().contains("33,554,432 lines; split it"), "{refusal}");
+    drop(reader);
+    assert!(endless.join().unwrap() < MAX_ITEMS + (1 << 20), "it read on past the limit");
+}
+
+#[test]
+fn indices_as_people_save_them() {
+    let fake = Fake::new(&[]);
+    let indices = |text: &[u8]| read_indices(&fake.file(text));
+    assert_eq!(indices(b"3\r\n 1\r\n").unwrap(), [3, 1]);
+    assert_eq!(indices(b"#epoch 1\nindex\n3.0\n1.0\n").unwrap(), [3, 1]);
+    assert!(indices(b"3\n-1\n").unwrap_err().to_string().contains("line 2: '-1'"));
+    assert!(indices(b"-1\n3\n").unwrap_err().to_string().contains("line 1: '-1'"));
+}

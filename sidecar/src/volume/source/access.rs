@@ -1,0 +1,49 @@
+//! Asks the source whether this thread's user may use a file.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags};
+use rustix::io::{Errno, Result};
+
+use super::{Credentials, open_regular, path_to};
+
+/// The thread must be acting as `user`.
+pub fn check_access(fd: &OwnedFd, wanted: Access, user: &Credentials) -> Result<()> {
+    if user.uid == rustix::process::getuid().as_raw() && user.gid == rustix::process::getgid().as_raw() {
+        return rustix::fs::accessat(CWD, path_to(fd), wanted, AtFlags::empty());
+    }
+    match rustix::fs::accessat(CWD, path_to(fd), wanted, AtFlags::EACCESS) {
+        // Linux before 5.8, or an older seccomp profile. The older call checks the real uid, and a thread that took
+        // the user's would let that user kill the server.
+        Err(Errno::NOSYS | Errno::PERM) => wanted.iter().try_for_each(|right| try_out(fd, right, user)),
+        result => result,
+    }
+}
+
+/// Uses a right where that has no effect, and otherwise goes by the mode.
+fn try_out(fd: &OwnedFd, right: Access, user: &Credentials) -> Result<()> {
+    let stat = rustix::fs::fstat(fd)?;
+    let open = |flags| rustix::fs::open(path_to(fd), flags | OFlags::CLOEXEC, Mode::empty());
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Directory if right == Access::EXEC_OK => try_search(fd),
+        FileType::Directory | FileType::RegularFile if right == Access::READ_OK => {
+            open_regular(open, OFlags::RDONLY).map(drop)
+        }
+        _ => {
+            let is_member = stat.st_gid == user.gid || user.groups.contains(&stat.st_gid);
+            let shift = if stat.st_uid == user.uid { 6 } else { 3 * u32::from(is_member) };
+            if (stat.st_mode >> shift) & right.bits() == right.bits() { Ok(()) } else { Err(Errno::ACCESS) }
+        }
+    }
+}
+
+/// Looks up a name that no cache can know. For one that it knows, such as `.`, a FUSE source would not be asked.
+fn try_search(dir: &OwnedFd) -> Result<()> {
+    static SEARCHES: AtomicU64 = AtomicU64::new(0);
+    let name = format!(".foreread-{}-{}", std::process::id(), SEARCHES.fetch_add(1, Relaxed));
+    match rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW) {
+        Ok(_) | Err(Errno::NOENT) => Ok(()),
+        Err(errno) => Err(errno),
+    }
+}
