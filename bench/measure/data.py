@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import wave
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ from PIL import Image
 HOME = Path(os.environ.get("BENCH_HOME", f"/var/tmp/foreread-bench-{os.getuid()}")).resolve()
 MIB = 1 << 20
 PHOTO_BYTES = 110_000
+THUMBNAIL_BYTES = 2500
 FILES_IN_DIRECTORY = 1000
 TENSOR_BYTES = 8 * MIB
 COMMENT = b"\xff\xfe"
@@ -42,13 +44,13 @@ def verify(path: str, content: bytes) -> None:
         raise ValueError(f"wrong bytes read from {path}")
 
 
-def _write_photos(count: int, folder: Callable[[int], Path]) -> list[Path]:
+def _write_photos(count: int, folder: Callable[[int], Path], mean_bytes: int = PHOTO_BYTES) -> list[Path]:
     """Pads one small picture with comments. Names are random, so no two orders of them agree."""
     rng, picture = random.Random(count), io.BytesIO()
     Image.linear_gradient("L").resize((64, 64)).convert("RGB").save(picture, "JPEG")
     paths = [folder(at) / f"{name:08x}.jpg" for at, name in enumerate(rng.sample(range(1 << 32), count))]
     for path in paths:
-        body, padding = b"", int(PHOTO_BYTES * rng.uniform(0.4, 1.6)) - picture.tell()
+        body, padding = b"", int(mean_bytes * rng.uniform(0.4, 1.6)) - picture.tell()
         while (size := min(padding, MAX_COMMENT_BYTES)) > 0:
             body += COMMENT + (size + 2).to_bytes(2) + rng.randbytes(size)
             padding -= size
@@ -63,6 +65,24 @@ def classes(count: int) -> Path:
         _write_photos(count, lambda at: root / f"class{at % max(2, count // FILES_IN_DIRECTORY):04}")
 
     return _kept(f"classes-{count}", make)
+
+
+def thumbnails(count: int) -> Path:
+    """Laid out as `classes`, and so small that copying them costs next to nothing."""
+
+    def make(root: Path) -> None:
+        _write_photos(count, lambda at: root / f"class{at // FILES_IN_DIRECTORY:04}", THUMBNAIL_BYTES)
+
+    return _kept(f"thumbnails-{count}", make)
+
+
+def nested(count: int) -> Path:
+    """Each file lies four directories down."""
+
+    def make(root: Path) -> None:
+        _write_photos(count, lambda at: root / f"datasets/photos/train/class{at % 4}")
+
+    return _kept(f"nested-{count}", make)
 
 
 def captioned(count: int) -> Path:
@@ -80,6 +100,32 @@ def detection(count: int) -> Path:
             (root / "labels/train" / f"{path.stem}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
 
     return _kept(f"detection-{count}", make)
+
+
+def concept(count: int) -> Path:
+    """Images with captions beside them, in sd-scripts' layout."""
+
+    def make(root: Path) -> None:
+        for path in _write_photos(count, lambda _: root / "1_photo"):
+            path.with_suffix(".txt").write_text("a plain photo")
+
+    return _kept(f"concept-{count}", make)
+
+
+def speech(count: int) -> Path:
+    """Noise of 1 to 5 s at 16 kHz, in a directory for each of 50 speakers."""
+
+    def make(root: Path) -> None:
+        rng = random.Random(count)
+        durations = {f"speaker{at % 50}/{at}.wav": round(rng.uniform(1, 5), 2) for at in range(count)}
+        for name, seconds in durations.items():
+            (root / name).parent.mkdir(exist_ok=True)
+            with wave.open(str(root / name), "wb") as file:
+                file.setparams((1, 2, 16_000, 0, "NONE", ""))
+                file.writeframes(rng.randbytes(2 * int(16_000 * seconds)))
+        (root / "durations.json").write_text(json.dumps(durations))
+
+    return _kept(f"speech-{count}", make)
 
 
 def weights(size: int) -> Path:

@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .rows import epochs, large, scale, small
+from .rows import epochs, large, node, scale, shares, small
 from .sites import TARGETS, TITLES, machine, parse_targets
 from .trial import Outcome, Trial
 
@@ -23,10 +23,14 @@ ROWS: dict[str, Callable[[Trial], Outcome]] = {
     "warm-large": large.warm,
     "checkpoint": large.checkpoint,
     "warm-small": small.warm,
+    "warm-deep": small.warm_deep,
     "walk": small.walk,
     "label-scan": small.label_scan,
     "no-compute": epochs.no_compute,
     "no-compute-far": epochs.no_compute_far,
+    "in-flight": node.in_flight,
+    "lock-times": node.lock_times,
+    "shares": shares.shares,
     "slow-link": epochs.slow_link,
     "ssd-writes": epochs.ssd_writes,
     "memory": scale.memory,
@@ -49,7 +53,8 @@ def show(outcome: Outcome) -> None:
             cells.append(f"{TITLES[target]} {number(statistics.median(values))}{spread}")
         print(f"   {quantity}: {'; '.join(cells)}")
     for goal in outcome.goals:
-        bound = f"at least {goal.at_least:g}" if goal.at_least else f"at most {goal.at_most:g}"
+        bounds = {"at least": goal.at_least, "at most": goal.at_most}
+        bound = " and ".join(f"{words} {value:g}" for words, value in bounds.items() if value is not None)
         verdict = {True: "met", False: "MISSED", None: "-"}[goal.met]
         figure = "not measured" if goal.figure is None else number(goal.figure)
         print(f"   {verdict:6} {goal.what}: {figure} (goal: {bound})")

@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,6 +50,8 @@ class Site:
     nas: subprocess.Popen[str] | None = None
     daemon: subprocess.Popen[str] | None = None
     cache: Path | None = None
+    log: list[str] = field(default_factory=list)
+    """The daemon's log, once it has ended."""
 
     def counters(self, link: Link | None = None) -> dict[str, int]:
         """What the NAS has served. With `link`, it takes those costs from now on."""
@@ -118,7 +120,9 @@ def scratch() -> Iterator[Path]:
 
 
 @contextmanager
-def mounted(command: Sequence[str | Path], point: Path) -> Iterator[subprocess.Popen[str]]:
+def mounted(
+    command: Sequence[str | Path], point: Path, logged: list[str] | None = None
+) -> Iterator[subprocess.Popen[str]]:
     point.mkdir(exist_ok=True)
     pipe = subprocess.PIPE
     with tempfile.TemporaryFile("w+") as log:
@@ -138,6 +142,9 @@ def mounted(command: Sequence[str | Path], point: Path) -> Iterator[subprocess.P
             daemon.kill()
             daemon.communicate()
             subprocess.run(["fusermount3", "-uz", point], capture_output=True)
+            if logged is not None:
+                log.seek(0)
+                logged += log
 
 
 def cache_command(
@@ -165,6 +172,7 @@ def site(
     link: Link | None = USUAL,
     memory_mib: int = 32,
     flags: Sequence[str] = (),
+    program: Path | None = None,
 ) -> Iterator[Site]:
     """`memory_mib` is small, so that RAM does not stand in for prediction. No `link` means no NAS."""
     with scratch() as work, ExitStack() as mounts:
@@ -175,8 +183,9 @@ def site(
             place.nas = mounts.enter_context(mounted(command, place.root))
         if target in ("rclone", "foreread"):
             command = [*cache_command(target, place.root, work, cache_bytes, memory_mib), *flags]
+            command[0] = program or command[0]
             place.root, place.cache = work / "mount", work / "cache"
-            place.daemon = mounts.enter_context(mounted(command, place.root))
+            place.daemon = mounts.enter_context(mounted(command, place.root, place.log))
         yield place
 
 

@@ -14,40 +14,63 @@ from ..trial import Goal, Outcome, Trial, median, ratio, versus
 from .scale import crowd
 
 
-def warm(trial: Trial) -> Outcome:
-    root = data.classes(trial.scaled(4000))
-    names = [os.path.relpath(path, root) for path in data.files(root)[:1000]]
+def _time_reads(trial: Trial, target: str, root: Path, count: int, *flags: str) -> dict[str, float]:
+    names = [os.path.relpath(path, root) for path in data.files(root)[:count]]
+    with site(target, root, 2 * data.size(root), INSTANT, flags=flags) as place:
+        if target == "foreread" and not flags and not place.status()["passthrough"]:
+            print("   (this kernel or user has no passthrough)")
+        paths = [f"{place.root}/{name}" for name in names]
+        for path in paths * 2 if target != "nas" else []:
+            jobs.read(path)
+        place.counters(USUAL)
+        random.Random(0).shuffle(paths)
+        go_on = trial.go_on(target)
+        waits = [jobs.read(path) for path in paths * 3 if go_on()]
+        found = {"µs": sum(waits) / len(waits) * 1e6}
+        return found | ({"an empty request, µs": empty_request_us(paths[0])} if target == "foreread" else {})
 
-    def time_reads(target: str, *flags: str) -> dict[str, float]:
-        with site(target, root, 2 * data.size(root), INSTANT, flags=flags) as place:
-            if target == "foreread" and not flags and not place.status()["passthrough"]:
-                print("   (this kernel or user has no passthrough)")
-            paths = [f"{place.root}/{name}" for name in names]
-            for path in paths * 2 if target != "nas" else []:
-                jobs.read(path)
-            place.counters(USUAL)
-            random.Random(0).shuffle(paths)
-            go_on = trial.go_on(target)
-            waits = [jobs.read(path) for path in paths * 3 if go_on()]
-            found = {"µs": sum(waits) / len(waits) * 1e6}
-            return found | (
-                {"an empty request, µs": empty_request_us(paths[0])} if target == "foreread" else {}
-            )
+
+def warm(trial: Trial) -> Outcome:
+    root, count = data.classes(trial.scaled(4000)), trial.scaled(1000)
 
     def measure(target: str) -> dict[str, float]:
-        found = time_reads(target)
+        found = _time_reads(trial, target, root, count)
         if target == "foreread":
-            found["µs without passthrough"] = time_reads(target, "--no-passthrough")["µs"]
+            copied = _time_reads(trial, target, root, count, "--no-passthrough")
+            found["µs without passthrough"] = copied["µs"]
         return found
 
     samples = trial.each(measure)
     without = ratio(median(samples, "µs without passthrough"), median(samples, "µs", "local"))
     return Outcome(
-        f"Python's open, read and close of {len(names):,} cached files of 110 KB on average. {trial.sampled}",
+        f"Python's open, read and close of {count:,} cached files of 110 KB on average. {trial.sampled}",
         samples,
         [
             Goal("time / the local disk's", versus(samples, "µs", "local"), at_most=3),
             Goal("the same without passthrough", without, at_most=4.5),
+        ],
+    )
+
+
+def warm_deep(trial: Trial) -> Outcome:
+    count = trial.scaled(1000)
+    root = data.nested(count)
+
+    def measure(target: str) -> dict[str, float]:
+        found = _time_reads(trial, target, root, count)
+        if target == "foreread":
+            found["µs with --allow-other"] = _time_reads(trial, target, root, count, "--allow-other")["µs"]
+        return found
+
+    samples = trial.each(measure, skip=("nas", "rclone"))
+    shared = ratio(median(samples, "µs with --allow-other"), median(samples, "µs", "local"))
+    return Outcome(
+        f"Python's open, read and close of {count:,} cached files of 110 KB on average, each four "
+        "directories below the mount point. With --allow-other, the caller's rights to each must be checked.",
+        samples,
+        [
+            Goal("time / the local disk's", versus(samples, "µs", "local"), at_most=6),
+            Goal("the same with --allow-other", shared, at_most=6),
         ],
     )
 
