@@ -26,6 +26,9 @@ pub struct Config {
     pub passthrough: bool,
     #[serde(with = "as_bytes::optional")]
     pub trace: Option<PathBuf>,
+    /// A file made by `foreread freeze`, whose view of the source is served.
+    #[serde(with = "as_bytes::optional")]
+    pub frozen: Option<PathBuf>,
     /// The cache shrinks to leave this much free on its disk.
     pub min_free: u64,
     /// Past this many known names, idle directories are dropped.

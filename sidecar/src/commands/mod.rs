@@ -3,8 +3,10 @@
 
 mod background;
 mod bypass;
+mod csi;
 mod doctor;
 mod files;
+mod freeze;
 mod hint;
 mod job_monitor;
 mod lists;
@@ -64,6 +66,10 @@ enum Command {
     Refresh(files::Selection),
     /// Tell a mount an order that it cannot infer
     Hint(hint::HintArgs),
+    /// Record a dataset's names and attributes for --frozen, or list what has changed since
+    Freeze(freeze::FreezeArgs),
+    /// Serve Kubernetes as a CSI node plugin
+    Csi(csi::CsiArgs),
     /// Check this machine, the cache disk and a source
     Doctor(doctor::DoctorArgs),
     /// Replay a trace against a model of the NAS
@@ -107,6 +113,7 @@ pub fn main() -> anyhow::Result<ExitCode> {
     match cli.command {
         Command::Run(args) => return args.run(),
         Command::Doctor(args) => return args.run(),
+        Command::Freeze(args) => return args.run(),
         Command::Warm(args) => return args.run(),
         Command::Pin(selection) => return selection.apply(Operation::Pin),
         Command::Unpin(selection) => return selection.apply(Operation::Unpin),
@@ -118,6 +125,7 @@ pub fn main() -> anyhow::Result<ExitCode> {
         Command::Status(args) => args.run(),
         Command::Top(args) => args.run(),
         Command::Hint(args) => args.run(),
+        Command::Csi(args) => args.run(),
         Command::Sim(args) => args.run(),
         Command::Tune(args) => args.run(),
         Command::Trace(args) => args.run(),

@@ -27,7 +27,7 @@ pub fn read(path: &Path) -> anyhow::Result<Options> {
         .map_err(|error| anyhow!("cannot read the config file {name}: {error}; check --config"))?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the config file {name} is over 32 KiB; check --config");
     let mut options = parse(&bytes).map_err(|error| anyhow!("{name}, {error}"))?;
-    for setting in [&mut options.cache_dir, &mut options.trace].into_iter().flatten() {
+    for setting in [&mut options.cache_dir, &mut options.trace, &mut options.frozen].into_iter().flatten() {
         *setting = path.parent().unwrap_or(path).join(expand_home(setting));
     }
     Ok(options)

@@ -89,12 +89,14 @@ impl Launch {
             None => cache_dir::default_for(&source, &MountTable::read()?)?,
         };
         let trace = options.trace.as_deref().map(absolute).transpose()?;
+        let frozen = options.frozen.as_deref().map(absolute).transpose()?;
         let metrics_addr = options.metrics_addr.as_ref().map(|address| address.value.0);
         let (mountpoint, in_place) = match place {
             Place::At(point) => (absolute(point)?, None),
             Place::OverSource(scope) => (source.clone(), Some(scope)),
         };
-        let config = with_defaults(options, in_place, source, mountpoint, cache_dir, trace);
+        let options = Options { trace, frozen, ..options };
+        let config = with_defaults(options, in_place, source, mountpoint, cache_dir);
         Ok(Launch { config, in_place, metrics_addr, logs_summary: true, config_file, overrides })
     }
 
@@ -118,9 +120,9 @@ impl Launch {
 
     /// The settings that a mount would get from the config file as it is now, in the same directories.
     fn reread(&self, path: &Path) -> anyhow::Result<Config> {
-        let options = self.overrides.clone().over(file::read(path)?);
-        let Config { source, mountpoint, cache_dir, trace, .. } = self.config.clone();
-        Ok(with_defaults(options, self.in_place, source, mountpoint, cache_dir, trace))
+        let Config { source, mountpoint, cache_dir, trace, frozen, .. } = self.config.clone();
+        let options = Options { trace, frozen, ..self.overrides.clone().over(file::read(path)?) };
+        Ok(with_defaults(options, self.in_place, source, mountpoint, cache_dir))
     }
 }
 
@@ -130,14 +132,14 @@ fn with_defaults(
     source: PathBuf,
     mountpoint: PathBuf,
     cache_dir: PathBuf,
-    trace: Option<PathBuf>,
 ) -> Config {
     let disk = disk_size(&cache_dir).unwrap_or(u64::MAX);
     Config {
         source,
         mountpoint,
         cache_dir,
-        trace,
+        trace: options.trace,
+        frozen: options.frozen,
         cache_size: options.cache_size.map_or(DEFAULT_CACHE_SIZE.min(disk / 2), |size| size.value.0),
         memory: options.memory.map_or(DEFAULT_MEMORY, |size| size.value.0),
         min_free: options.min_free.map_or(DEFAULT_MIN_FREE.min(disk / 20), |size| size.value.0),

@@ -47,6 +47,11 @@ pub struct Options {
     #[arg(long, value_name = "N")]
     pub search_cores: Option<Typed<Count>>,
 
+    /// Serve the names and attributes that `foreread freeze` recorded in this file
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip_serializing)]
+    pub frozen: Option<PathBuf>,
+
     /// Refuse every write
     #[arg(long, value_name = "BOOL")]
     pub read_only: Option<bool>,
@@ -139,6 +144,7 @@ impl Options {
             metadata_ttl: self.metadata_ttl.or(lower.metadata_ttl),
             max_files: self.max_files.or(lower.max_files),
             search_cores: self.search_cores.or(lower.search_cores),
+            frozen: self.frozen.or(lower.frozen),
             read_only: self.read_only.or(lower.read_only),
             allow_other: self.allow_other.or(lower.allow_other),
             no_passthrough: self.no_passthrough.or(lower.no_passthrough),

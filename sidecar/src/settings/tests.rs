@@ -38,6 +38,7 @@ fn a_version_1_file_sets_everything_however_it_was_saved() {
             trace: Some("/no/job.trace".into()),
             min_free: 4096,
             max_files: 1_000_000,
+            frozen: None,
             search_cores: None,
             limits: Limits {
                 source_bytes: Some(500_000_000),

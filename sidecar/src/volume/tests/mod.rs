@@ -61,6 +61,7 @@ impl Bench {
             trace: None,
             min_free: 0,
             max_files: 1 << 20,
+            frozen: None,
             search_cores: None,
             limits: Default::default(),
             tuning: Default::default(),
