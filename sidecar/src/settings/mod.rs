@@ -82,20 +82,20 @@ impl Launch {
         let config_file =
             overrides.config.as_deref().map(expand_home).map(std::path::absolute).transpose()?;
         let from_file = config_file.as_deref().map(file::read).transpose()?.unwrap_or_default();
-        let options = overrides.clone().over(from_file);
+        let mut options = overrides.clone().over(from_file);
         let source = absolute(source)?;
         let cache_dir = match &options.cache_dir {
             Some(dir) => absolute(dir)?,
             None => cache_dir::default_for(&source, &MountTable::read()?)?,
         };
-        let trace = options.trace.as_deref().map(absolute).transpose()?;
-        let frozen = options.frozen.as_deref().map(absolute).transpose()?;
+        for file in [&mut options.trace, &mut options.frozen].into_iter().flatten() {
+            *file = absolute(file)?;
+        }
         let metrics_addr = options.metrics_addr.as_ref().map(|address| address.value.0);
         let (mountpoint, in_place) = match place {
             Place::At(point) => (absolute(point)?, None),
             Place::OverSource(scope) => (source.clone(), Some(scope)),
         };
-        let options = Options { trace, frozen, ..options };
         let config = with_defaults(options, in_place, source, mountpoint, cache_dir);
         Ok(Launch { config, in_place, metrics_addr, logs_summary: true, config_file, overrides })
     }
@@ -121,7 +121,8 @@ impl Launch {
     /// The settings that a mount would get from the config file as it is now, in the same directories.
     fn reread(&self, path: &Path) -> anyhow::Result<Config> {
         let Config { source, mountpoint, cache_dir, trace, frozen, .. } = self.config.clone();
-        let options = Options { trace, frozen, ..self.overrides.clone().over(file::read(path)?) };
+        let mut options = self.overrides.clone().over(file::read(path)?);
+        (options.trace, options.frozen) = (trace, frozen);
         Ok(with_defaults(options, self.in_place, source, mountpoint, cache_dir))
     }
 }
