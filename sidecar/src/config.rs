@@ -7,6 +7,7 @@ use foreread_predictor::Tuning;
 use serde::{Deserialize, Serialize};
 
 use crate::paths::as_bytes;
+use crate::shared_cache;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Config {
@@ -34,6 +35,7 @@ pub struct Config {
     /// Past this many known names, idle directories are dropped.
     pub max_files: u32,
     pub search_cores: Option<u32>,
+    pub shared_cache: Option<shared_cache::Settings>,
     pub limits: Limits,
     pub tuning: Tuning,
 }

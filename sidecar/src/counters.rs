@@ -73,8 +73,19 @@ pub struct Counters {
     pub evictions: Counter,
     pub cache_faults: Counter,
     pub trace_events_dropped: Counter,
+    pub shared: SharedCounters,
     /// Whether the latest open came with no pid.
     pub pids_hidden: AtomicBool,
+}
+
+/// Of the shared cache, in chunks unless they say bytes.
+pub struct SharedCounters {
+    pub hits: Counter,
+    pub misses: Counter,
+    pub bytes_read: Counter,
+    pub bytes_written: Counter,
+    pub rejected: Counter,
+    pub errors: Counter,
 }
 
 impl Default for Counters {
@@ -100,6 +111,14 @@ impl Default for Counters {
             evictions: counter("evictions", "Files evicted."),
             cache_faults: counter("cache_faults", "Cached copies found damaged or missing, and failed fills."),
             trace_events_dropped: counter("trace_dropped_events", "Events missing from the trace."),
+            shared: SharedCounters {
+                hits: counter("shared_cache_hits", "Chunks that came from the shared cache."),
+                misses: counter("shared_cache_misses", "Chunks that the shared cache did not give."),
+                bytes_read: counter("shared_cache_read_bytes", "Bytes read from the shared cache."),
+                bytes_written: counter("shared_cache_written_bytes", "Bytes stored in the shared cache."),
+                rejected: counter("shared_cache_rejected", "Values that failed their check."),
+                errors: counter("shared_cache_errors", "Commands to the shared cache that failed."),
+            },
             pids_hidden: false.into(),
         }
     }

@@ -15,6 +15,7 @@ mod preflight;
 mod processes;
 mod scout;
 mod settings;
+mod shared_cache;
 mod steer;
 mod volume;
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use foreread_predictor::{PlanReport, Usage};
+use foreread_proto::control::SharedCache;
 
 use crate::config::Config;
 
@@ -52,8 +53,9 @@ pub struct Snapshot {
     pub source_bytes_per_second: u64,
     /// A limit delayed traffic in the last few seconds.
     pub limited: bool,
-    /// What is wrong with the source or the cache disk, each with its remedy.
+    /// What is wrong with the source or a cache, each with its remedy.
     pub problems: Vec<String>,
+    pub shared_cache: Option<SharedCache>,
     pub totals: Totals,
     pub plan: PlanReport,
     pub usage: Usage,

@@ -19,6 +19,7 @@ mod machine;
 mod mapping;
 mod mount;
 mod site;
+mod valkey;
 mod wait;
 
 pub use binary::{binary, foreread, run, succeed};
@@ -29,4 +30,5 @@ pub use machine::{LoopDisk, Tmpfs, User, fail_newer_calls, with_own_descriptors}
 pub use mapping::Mapping;
 pub use mount::{Mount, is_mounted, resident_memory};
 pub use site::{Site, both_ways};
+pub use valkey::{Valkey, free_port};
 pub use wait::{PATIENCE, eventually, unfinished};

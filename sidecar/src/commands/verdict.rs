@@ -26,6 +26,7 @@ pub fn figures(report: &Report) -> Vec<(&'static str, String)> {
     let mut lines = vec![("Reads", reads(status, usage)), ("Waits", waits(status, usage))];
     lines.extend(bare_time(status, usage).map(|text| ("Bare NAS", text)));
     lines.extend(scout(status, usage).map(|text| ("Scout", text)));
+    lines.extend(status.shared_cache.as_ref().map(|shared| ("Shared", wording::shared_cache(shared))));
     lines
 }
 
@@ -53,7 +54,9 @@ fn bare_time(status: &Status, usage: &Usage) -> Option<String> {
     let with = |saved: f64| seconds(status.uptime_seconds + saved);
     // The estimate rests on how long fetches took, so a limit that slowed them would be blamed on the NAS.
     let was_limited = status.totals.is_some_and(|totals| totals.throttled_seconds > 0.0);
-    let least = usage.saved_at_least_seconds.filter(|_| usage.reads > 0 && !was_limited)?;
+    // And the NAS would get the credit for what the shared cache gave.
+    let was_helped = status.shared_cache.as_ref().is_some_and(|shared| shared.hits > 0);
+    let least = usage.saved_at_least_seconds.filter(|_| usage.reads > 0 && !was_limited && !was_helped)?;
     let estimate = match usage.saved_at_most_seconds {
         None => format!("at least {}", with(least)),
         Some(most) if most - least < 0.1 * (status.uptime_seconds + least) => {

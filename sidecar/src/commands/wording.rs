@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreread_proto::control::{Status, Stream, StreamUsage};
+use foreread_proto::control::{SharedCache, Status, Stream, StreamUsage};
 use foreread_proto::units::{format_count, format_duration, format_rate, format_size};
 
 use crate::control::report::Report;
@@ -82,6 +82,23 @@ pub fn cache(status: &Status) -> String {
 pub fn memory(status: &Status) -> String {
     let used = status.plan.as_ref().map_or(0, |plan| plan.memory_bytes);
     format!("{} of {}", format_size(used), format_size(status.memory))
+}
+
+pub fn shared_cache(shared: &SharedCache) -> String {
+    let [read, written] = [shared.bytes_read, shared.bytes_written].map(format_size);
+    let memory = match (&*shared.state, shared.max_bytes) {
+        ("up" | "full", Some(max)) => format!("{} of {}", format_size(shared.used_bytes), format_size(max)),
+        ("up", None) => format!("{} with no limit", format_size(shared.used_bytes)),
+        (state, _) => state.into(),
+    };
+    let hits = percent(shared.hits, shared.hits + shared.misses);
+    let mut text = format!("{hits} hits, {read} read, {written} stored; {memory} at {}", shared.address);
+    for (count, noun) in [(shared.rejected, "bad value"), (shared.errors, "error")] {
+        if count > 0 {
+            text += &format!(", {}", counted(count, noun));
+        }
+    }
+    text
 }
 
 pub fn dataset(stream: &Stream) -> String {

@@ -65,6 +65,7 @@ fn render(status: &Status) -> String {
 #[rustfmt::skip]
 fn record_gauges(status: &Status) {
     let plan = status.plan.clone().unwrap_or_default();
+    let shared = status.shared_cache.clone().unwrap_or_default();
     let streams = || status.streams.iter();
     let recognised = streams().filter(|stream| stream.locked_at_seconds.is_some()).count();
     for (name, value, help) in [
@@ -84,6 +85,9 @@ fn record_gauges(status: &Status) {
         ("lookahead_files", streams().map(|s| f64::from(s.lookahead)).sum(), "Files ready or in flight."),
         ("passthrough", status.passthrough.into(), "1 if kernel passthrough is in use."),
         ("limited", status.limited.into(), "1 if a limit delayed traffic in the last few seconds."),
+        ("shared_cache_up", matches!(&*shared.state, "up" | "full").into(), "1 if the shared cache is in use."),
+        ("shared_cache_used_bytes", shared.used_bytes as f64, "The memory that Valkey uses."),
+        ("shared_cache_limit_bytes", shared.max_bytes() as f64, "Valkey's maxmemory, or 0."),
         ("problems", status.problems.len() as f64, "Problems that `foreread status` names."),
     ] {
         let name = format!("foreread_{name}");

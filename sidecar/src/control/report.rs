@@ -39,6 +39,9 @@ impl Report {
         if let (Some(end), Some(start)) = (&mut self.status.totals, start.status.totals) {
             subtract!(end, start, counts: opens, hits, late; seconds: stalled_seconds, throttled_seconds);
         }
+        if let (Some(end), Some(start)) = (&mut self.status.shared_cache, &start.status.shared_cache) {
+            subtract!(end, start, counts: hits, misses, bytes_read, bytes_written, rejected, errors; seconds: );
+        }
         let (Some(end), Some(start)) = (&mut self.usage, &start.usage) else { return };
         subtract!(end, start, counts: reads, hits, late, scout_failures;
             seconds: read_wait_seconds, write_wait_seconds, metadata_wait_seconds,

@@ -27,7 +27,7 @@ pub fn read(path: &Path) -> anyhow::Result<Options> {
         .map_err(|error| anyhow!("cannot read the config file {name}: {error}; check --config"))?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "the config file {name} is over 32 KiB; check --config");
     let mut options = parse(&bytes).map_err(|error| anyhow!("{name}, {error}"))?;
-    for setting in [&mut options.cache_dir, &mut options.trace, &mut options.frozen].into_iter().flatten() {
+    for setting in options.paths() {
         *setting = path.parent().unwrap_or(path).join(expand_home(setting));
     }
     Ok(options)
@@ -57,7 +57,12 @@ fn parse(bytes: &[u8]) -> Result<Options, String> {
 fn locate(text: &[u8], offset: usize, cause: &str) -> String {
     let index = text.iter().take(offset).filter(|&&byte| byte == b'\n').count();
     let line = text.split(|&byte| byte == b'\n').nth(index).unwrap_or_default();
-    let quoted: String = printable(line.trim_ascii()).chars().take(QUOTED_CHARS).collect();
+    let mut quoted: String = printable(line.trim_ascii()).chars().take(QUOTED_CHARS).collect();
+    // A URL may hold a password.
+    if line.contains(&b'@') {
+        quoted.truncate(quoted.find([':', '@']).unwrap_or(quoted.len()));
+        quoted += "...";
+    }
     format!("line {} (`{quoted}`): {}", index + 1, printable(cause.as_bytes()))
 }
 

@@ -22,10 +22,10 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 pub use self::options::Options;
-use crate::cache_dir;
 use crate::config::{Config, Limits};
 use crate::mount_table::MountTable;
 use crate::paths::{as_bytes, disk_size, expand_home, resolve, shown};
+use crate::{cache_dir, shared_cache};
 
 const DEFAULT_CACHE_SIZE: u64 = 200 << 30;
 const DEFAULT_MEMORY: u64 = 256 << 20;
@@ -84,19 +84,20 @@ impl Launch {
         let from_file = config_file.as_deref().map(file::read).transpose()?.unwrap_or_default();
         let mut options = overrides.clone().over(from_file);
         let source = absolute(source)?;
+        for path in options.paths() {
+            *path = absolute(path)?;
+        }
         let cache_dir = match &options.cache_dir {
-            Some(dir) => absolute(dir)?,
+            Some(dir) => dir.clone(),
             None => cache_dir::default_for(&source, &MountTable::read()?)?,
         };
-        for file in [&mut options.trace, &mut options.frozen].into_iter().flatten() {
-            *file = absolute(file)?;
-        }
+        let shared_cache = shared_cache_settings(&options)?;
         let metrics_addr = options.metrics_addr.as_ref().map(|address| address.value.0);
         let (mountpoint, in_place) = match place {
             Place::At(point) => (absolute(point)?, None),
             Place::OverSource(scope) => (source.clone(), Some(scope)),
         };
-        let config = with_defaults(options, in_place, source, mountpoint, cache_dir);
+        let config = with_defaults(options, in_place, source, mountpoint, cache_dir, shared_cache);
         Ok(Launch { config, in_place, metrics_addr, logs_summary: true, config_file, overrides })
     }
 
@@ -120,11 +121,29 @@ impl Launch {
 
     /// The settings that a mount would get from the config file as it is now, in the same directories.
     fn reread(&self, path: &Path) -> anyhow::Result<Config> {
-        let Config { source, mountpoint, cache_dir, trace, frozen, .. } = self.config.clone();
+        let Config { source, mountpoint, cache_dir, trace, frozen, shared_cache, .. } = self.config.clone();
         let mut options = self.overrides.clone().over(file::read(path)?);
         (options.trace, options.frozen) = (trace, frozen);
-        Ok(with_defaults(options, self.in_place, source, mountpoint, cache_dir))
+        let shared_cache = options
+            .shared_cache
+            .clone()
+            .map(|url| shared_cache::Settings { url: url.value, ..shared_cache.unwrap_or_default() });
+        Ok(with_defaults(options, self.in_place, source, mountpoint, cache_dir, shared_cache))
     }
+}
+
+/// The other settings of the shared cache are idle without it, so one config file can serve with and without.
+fn shared_cache_settings(options: &Options) -> anyhow::Result<Option<shared_cache::Settings>> {
+    let Options {
+        shared_cache: url,
+        shared_cache_key: key,
+        shared_cache_ca: ca,
+        shared_cache_name: name,
+        ..
+    } = options;
+    url.as_ref()
+        .map(|url| shared_cache::Settings::new(url.value.clone(), key.as_deref(), ca.clone(), name.clone()))
+        .transpose()
 }
 
 fn with_defaults(
@@ -133,12 +152,14 @@ fn with_defaults(
     source: PathBuf,
     mountpoint: PathBuf,
     cache_dir: PathBuf,
+    shared_cache: Option<shared_cache::Settings>,
 ) -> Config {
     let disk = disk_size(&cache_dir).unwrap_or(u64::MAX);
     Config {
         source,
         mountpoint,
         cache_dir,
+        shared_cache,
         trace: options.trace,
         frozen: options.frozen,
         cache_size: options.cache_size.map_or(DEFAULT_CACHE_SIZE.min(disk / 2), |size| size.value.0),

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::file::{Rule, Version};
 use super::values::{Address, Bandwidth, Count, Frequency, Size, Ttl, Typed};
+use crate::shared_cache::Url;
 
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
 #[command(about = None, long_about = None, mut_args = bare_switch)]
@@ -51,6 +52,25 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     #[serde(skip_serializing)]
     pub frozen: Option<PathBuf>,
+
+    /// Share fetched files with other nodes through this Valkey, as in redis://HOST:PORT [default: off]
+    #[arg(long, value_name = "URL")]
+    pub shared_cache: Option<Typed<Url>>,
+
+    /// A secret, the same on every node, that encrypts and authenticates what is shared
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip_serializing)]
+    pub shared_cache_key: Option<PathBuf>,
+
+    /// The certificates, in PEM, that a rediss:// server is checked against [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip_serializing)]
+    pub shared_cache_ca: Option<PathBuf>,
+
+    /// What every node calls SOURCE in the shared cache [default: its share and path, as in nas:/export/coco]
+    #[arg(long, value_name = "NAME")]
+    #[serde(skip_serializing)]
+    pub shared_cache_name: Option<String>,
 
     /// Refuse every write
     #[arg(long, value_name = "BOOL")]
@@ -115,6 +135,12 @@ impl Options {
         Options { cache_dir, ..Options::default() }
     }
 
+    /// The settings that name a file or a directory, but for the config file itself.
+    pub fn paths(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        let Options { cache_dir, trace, frozen, shared_cache_key, shared_cache_ca, .. } = self;
+        [cache_dir, trace, frozen, shared_cache_key, shared_cache_ca].into_iter().flatten()
+    }
+
     /// Reads `FOREREAD_CACHE_SIZE` as `--cache-size`, and so on. An empty variable counts as unset.
     pub fn from_variables(variable: impl Fn(&str) -> Option<OsString>) -> anyhow::Result<Options> {
         let flags = Options::augment_args(Command::new("foreread").no_binary_name(true));
@@ -145,6 +171,10 @@ impl Options {
             max_files: self.max_files.or(lower.max_files),
             search_cores: self.search_cores.or(lower.search_cores),
             frozen: self.frozen.or(lower.frozen),
+            shared_cache: self.shared_cache.or(lower.shared_cache),
+            shared_cache_key: self.shared_cache_key.or(lower.shared_cache_key),
+            shared_cache_ca: self.shared_cache_ca.or(lower.shared_cache_ca),
+            shared_cache_name: self.shared_cache_name.or(lower.shared_cache_name),
             read_only: self.read_only.or(lower.read_only),
             allow_other: self.allow_other.or(lower.allow_other),
             no_passthrough: self.no_passthrough.or(lower.no_passthrough),

@@ -40,6 +40,7 @@ fn a_version_1_file_sets_everything_however_it_was_saved() {
             max_files: 1_000_000,
             frozen: None,
             search_cores: None,
+            shared_cache: None,
             limits: Limits {
                 source_bytes: Some(500_000_000),
                 source_operations: Some(2000),

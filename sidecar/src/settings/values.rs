@@ -1,5 +1,6 @@
 //! The kinds of value that settings take. Each reads the same from a flag, a variable and the config file.
 
+use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::time::Duration;
@@ -7,11 +8,20 @@ use std::time::Duration;
 use foreread_proto::units;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+use crate::shared_cache::Url;
+
 /// A parsed value with the text that it came from, which is how it is handed to the server process.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Typed<T> {
     text: String,
     pub value: T,
+}
+
+/// The text may hold a password.
+impl<T: fmt::Debug> fmt::Debug for Typed<T> {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.value.fmt(out)
+    }
 }
 
 pub trait Value: Sized {
@@ -134,6 +144,12 @@ impl Value for Uid {
         let by_name = || Some(nix::unistd::User::from_name(text).ok()??.uid.as_raw());
         let uid = text.parse().ok().or_else(by_name);
         uid.map(Uid).ok_or_else(|| "this machine knows no such user; write the numeric uid".into())
+    }
+}
+
+impl Value for Url {
+    fn parse(text: &str) -> Result<Url, String> {
+        Url::parse(text)
     }
 }
 

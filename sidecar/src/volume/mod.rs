@@ -34,6 +34,7 @@ use foreread_predictor::budget;
 use crate::config::Config;
 use crate::counters::Counters;
 use crate::paths::shown;
+use crate::shared_cache::SharedCache;
 use cache::{Cache, Index, Store};
 use clock::Clock;
 use control::Control;
@@ -103,7 +104,10 @@ impl Volume {
             Cache::new(store.clone(), config.memory, events.clone()),
             Client::new(source, config, counters.clone()),
         );
-        let fetch = Fetcher::new(leak(Resolver::new(names, handles, cache, client, kernel, events, clock)));
+        let start_shared = |settings| SharedCache::start(settings, &config.source, counters.clone());
+        let shared = config.shared_cache.as_ref().map(start_shared).transpose()?;
+        let fetch =
+            Fetcher::new(leak(Resolver::new(names, handles, cache, client, kernel, events, clock)), shared);
         let prefetcher = leak(Prefetcher::new(fetch, config, inherited.restarts)?);
 
         let mut keys = restore::restore_cache(fetch, prefetcher, &mut database);
@@ -138,5 +142,6 @@ impl Volume {
             self.fetch.write_behind.save_row(file, &object);
         }
         self.fetch.cache.store.close();
+        self.fetch.shared.cache.inspect(|shared| shared.flush());
     }
 }

@@ -17,6 +17,7 @@ use super::fetch::{BACKGROUND, Fetcher};
 use super::prefetch::Prefetcher;
 use super::source::Actor;
 use crate::config::Config;
+use crate::shared_cache::SharedCache;
 use crate::steer::{FileOperation, PathHint, Peer, Progress, Snapshot, Steer};
 use batch::Batch;
 use paths::id_at;
@@ -63,7 +64,7 @@ impl Steer for Control {
         drop(planner);
         hottest.sort_by_key(|&(_, opens)| std::cmp::Reverse(opens));
         let (vitals, cache_problem) = (fetch.client.vitals(), fetch.cache.store.problem());
-        let known_files = fetch.names.read().count() as u64;
+        let (known_files, shared) = (fetch.names.read().count() as u64, fetch.shared.cache);
         Snapshot {
             uptime: fetch.clock.now(),
             restarts: self.restarts,
@@ -77,7 +78,11 @@ impl Steer for Control {
             source_latency: vitals.latency,
             source_bytes_per_second: vitals.bytes_per_second,
             limited: vitals.limited,
-            problems: vitals.problem.into_iter().chain(cache_problem).collect(),
+            problems: [vitals.problem, cache_problem, shared.and_then(SharedCache::problem)]
+                .into_iter()
+                .flatten()
+                .collect(),
+            shared_cache: shared.map(SharedCache::status),
             totals: fetch.counters.totals(),
             stream_roots: plan.streams.iter().map(|stream| fetch.names.path_of(stream.root)).collect(),
             hottest: hottest

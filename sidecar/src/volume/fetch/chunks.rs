@@ -10,7 +10,7 @@ use foreread_fuse_shim::{Errno, Error, Pool, Result};
 use foreread_proto::trace::Record;
 
 use super::verify::verify_after_changes;
-use super::{OpenFiles, Resolver, WriteBehind};
+use super::{OpenFiles, Resolver, Shared, WriteBehind};
 use crate::volume::cache::{CHUNK, Object, Verdict, chunk_count, chunk_range};
 use crate::volume::handles::{Inode, Origin, Reading, SourceFile, descriptor_share};
 use crate::volume::single_flight::SingleFlight;
@@ -27,6 +27,7 @@ const ATTEMPTS: usize = 8;
 pub struct Chunks {
     resolver: &'static Resolver,
     open_files: OpenFiles,
+    pub(super) shared: Shared,
     write_behind: &'static WriteBehind,
     /// By the object's key and the chunk's index.
     flights: SingleFlight<(u64, usize), Bytes>,
@@ -42,7 +43,7 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    pub fn new(open_files: OpenFiles, write_behind: &'static WriteBehind) -> Chunks {
+    pub fn new(open_files: OpenFiles, shared: Shared, write_behind: &'static WriteBehind) -> Chunks {
         let resolver = open_files.0;
         let slots =
             (resolver.cache.memory.limit / 2 / CHUNK).clamp(READAHEAD_SLOTS.0, READAHEAD_SLOTS.1) as usize;
@@ -52,6 +53,7 @@ impl Chunks {
         Chunks {
             resolver,
             open_files,
+            shared,
             write_behind,
             flights,
             fills,
@@ -83,14 +85,14 @@ impl Chunks {
 
     /// Readers share one open. On a source that is itself FUSE, each further one drops the pages that are on their
     /// way, and they cross the link again.
-    fn shared_source(&self, actor: &Actor, origin: &Origin) -> Result<Arc<SourceFile>> {
+    fn open_once(&self, actor: &Actor, origin: &Origin) -> Result<Arc<SourceFile>> {
         let _turn = self.opens.take_turn(origin.key);
         self.open_files.reader_source(actor, origin)
     }
 
     /// Opens the source ahead of a reader's first miss, by when another machine may have renamed the file.
     pub fn open_ahead(&'static self, actor: Actor, origin: Arc<Origin>) {
-        let open = move || _ = (!origin.is_closed()).then(|| self.shared_source(&actor, &origin));
+        let open = move || _ = (!origin.is_closed()).then(|| self.open_once(&actor, &origin));
         self.resolver.background.spawn(open);
     }
 
@@ -103,7 +105,7 @@ impl Chunks {
         chunk: Option<usize>,
     ) -> Result<Bytes> {
         let (resolver, object, origin) = (self.resolver, &reading.object, &reading.origin);
-        let (file, len) = (self.shared_source(actor, origin)?, range.end - range.start);
+        let (file, len) = (self.open_once(actor, origin)?, range.end - range.start);
         for attempt in 0..ATTEMPTS {
             let evidence = object.evidence();
             let Some(before) =
@@ -114,6 +116,7 @@ impl Chunks {
             drop(evidence);
             // An attempt that failed may have left pages of the older version.
             let mode = if chunk.is_some() || attempt > 0 { ReadMode::Uncached } else { ReadMode::Exact };
+            let slot = chunk.and_then(|index| self.shared.slot(&file.path, before, index));
             let answer = resolver.on_file(actor, &file, Traffic::Read(len), |source, fd| {
                 let start = Instant::now();
                 Ok((
@@ -133,6 +136,7 @@ impl Chunks {
                 evidence.note(range, &bytes, chunk.is_some() && object.is_kept());
                 chunk.inspect(|&index| object.stage(index, bytes.clone()));
                 drop(evidence);
+                slot.inspect(|slot| slot.offer(&bytes));
                 resolver.events.trace(Record::Fetched {
                     file: origin.file,
                     bytes: len,
@@ -188,10 +192,28 @@ impl Chunks {
         if let Some(bytes) = self.local(reading, index, range.clone()) {
             return Ok(bytes);
         }
-        let bytes = self.fetch_range(actor, reading, range, Some(index))?;
+        let bytes = match self.take_shared(reading, index) {
+            Some(bytes) => bytes,
+            None => self.fetch_range(actor, reading, range, Some(index))?,
+        };
         leader.into_iter().for_each(|leader| leader.finish(bytes.clone()));
         self.write_behind.keep(actor, reading.origin.file, &reading.object, index);
         Ok(bytes)
+    }
+
+    /// Stages a chunk from the shared cache, if that has it for the version that the readers are on.
+    fn take_shared(&self, reading: &Reading, index: usize) -> Option<Bytes> {
+        self.shared.cache?;
+        let object = &reading.object;
+        let path = self.resolver.names.read().path(reading.origin.file)?;
+        let version = Version::of(&object.evidence().accepted);
+        let bytes = self.shared.slot(&path, version, index).filter(|_| object.is_settled)?.get()?;
+        let mut evidence = object.evidence();
+        (evidence.verdict == Verdict::Unchanged && Version::of(&evidence.accepted) == version).then(|| {
+            evidence.note(chunk_range(object.size, index), &bytes, object.is_kept());
+            object.stage(index, bytes.clone());
+            bytes
+        })
     }
 
     fn lacks(&self, object: &Object, index: usize) -> bool {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use foreread_fuse_shim::{Attr, Ino, Pool, Result};
 use foreread_predictor::FileId;
 use foreread_proto::trace::Record;
 use rustix::fs::OFlags;
 
-use super::{Chunks, Resolver, WriteBehind};
+use super::{Chunks, Resolver, Shared, WriteBehind};
 use crate::volume::cache::{CHUNK, Object, Place};
 use crate::volume::events::Purpose;
 use crate::volume::handles::{Reading, SourceFile, descriptor_share};
@@ -31,6 +32,7 @@ const READ_BACK_THREADS: usize = 16;
 
 pub struct Files {
     resolver: &'static Resolver,
+    shared: Shared,
     chunks: &'static Chunks,
     write_behind: &'static WriteBehind,
     flights: SingleFlight<FileId, Arc<Object>>,
@@ -47,7 +49,7 @@ pub struct Fetched {
     pub named_ino: Ino,
     /// Of a file that is yet to be read.
     pub source: Option<Arc<SourceFile>>,
-    /// What came from the source. `None` if it was not even asked.
+    /// What came from the source or the shared cache. `None` if neither was even asked.
     pub bytes: Option<u64>,
 }
 
@@ -59,12 +61,14 @@ fn meets(object: &Object, purpose: Purpose) -> bool {
 impl Files {
     pub fn new(
         resolver: &'static Resolver,
+        shared: Shared,
         chunks: &'static Chunks,
         write_behind: &'static WriteBehind,
     ) -> Files {
         let read_backs = Pool::new("read-back", READ_BACK_THREADS.min(descriptor_share() / 4));
         Files {
             resolver,
+            shared,
             chunks,
             write_behind,
             flights: SingleFlight::default(),
@@ -195,17 +199,13 @@ impl Files {
             if must_know_place && matches!(object.await_place(), Place::Nowhere) && purpose != Purpose::Open {
                 return fetched(None, None);
             }
-            let is_read = if object.is_small() { self.read_whole(actor, &source, &object) } else { Ok(true) };
+            let is_read = if object.is_small() {
+                self.fill_small(actor, file, &source, &object, start)
+            } else {
+                Ok(true)
+            };
             if is_read == Ok(true) && resolver.names.still_holds(file, &stamp) {
                 let bytes = if object.is_small() { object.size } else { 0 };
-                if object.is_small() {
-                    resolver.events.trace(Record::Fetched {
-                        file,
-                        bytes,
-                        took: start.elapsed(),
-                        demand: actor.lane == Lane::Demand,
-                    });
-                }
                 return fetched(Some(object), Some(bytes));
             }
             resolver.cache.discard(file, &object);
@@ -213,9 +213,40 @@ impl Files {
         }
     }
 
-    /// False if the file changed meanwhile.
-    fn read_whole(&self, actor: &Actor, file: &SourceFile, object: &Object) -> Result<bool> {
-        let (resolver, version, opened) = (self.resolver, object.version(), Instant::now());
+    /// Takes a small file from the shared cache, or else from the source. False if it changed meanwhile.
+    fn fill_small(
+        &self,
+        actor: &Actor,
+        file: FileId,
+        source: &SourceFile,
+        object: &Object,
+        start: Instant,
+    ) -> Result<bool> {
+        let (slot, opened) = (
+            self.shared.slot(&source.path, object.version(), 0).filter(|_| object.is_settled),
+            Instant::now(),
+        );
+        if let Some(bytes) = slot.as_ref().and_then(|slot| slot.get()) {
+            object.stage(0, bytes);
+            return Ok(true);
+        }
+        let Some(bytes) = self.read_whole(actor, source, object, opened)? else { return Ok(false) };
+        slot.inspect(|slot| slot.offer(&bytes));
+        object.stage(0, bytes);
+        let (took, demand) = (start.elapsed(), actor.lane == Lane::Demand);
+        self.resolver.events.trace(Record::Fetched { file, bytes: object.size, took, demand });
+        Ok(true)
+    }
+
+    /// `None` if the file has changed since it was `opened`.
+    fn read_whole(
+        &self,
+        actor: &Actor,
+        file: &SourceFile,
+        object: &Object,
+        opened: Instant,
+    ) -> Result<Option<Bytes>> {
+        let (resolver, version) = (self.resolver, object.version());
         let is_at_rest = version.is_at_rest();
         // The source's pages of a file that only passes through RAM may yet save the next epoch a transfer, but
         // filling them is a fifth of a fetch's CPU time.
@@ -241,8 +272,7 @@ impl Files {
             ))
         })?;
         let is_whole = bytes.len() as u64 == version.size && Version::of(&after) == version;
-        is_whole.then(|| object.stage(0, bytes));
-        Ok(is_whole)
+        Ok(is_whole.then_some(bytes))
     }
 
     /// Fetches all of a file, for as long as it `goes_on`. Returns the bytes, or `None` if none could be kept.

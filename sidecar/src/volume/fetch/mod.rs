@@ -8,12 +8,15 @@ mod files;
 mod open_files;
 mod read;
 mod resolver;
+mod shared;
 mod stat_ahead;
 mod verify;
 mod watch;
 mod write_behind;
 
 use foreread_fuse_shim::Call;
+
+use crate::shared_cache::SharedCache;
 
 pub use dirs::CONFIRMATION_LIFE;
 pub use files::Fetched;
@@ -27,6 +30,7 @@ use dirs::Dirs;
 use files::Files;
 use open_files::OpenFiles;
 use read::Reads;
+use shared::Shared;
 use stat_ahead::StatAhead;
 use watch::Watcher;
 use write_behind::WriteBehind;
@@ -44,6 +48,7 @@ pub struct Fetcher {
     pub stat_ahead: &'static StatAhead,
     pub write_behind: &'static WriteBehind,
     pub open_files: OpenFiles,
+    pub shared: Shared,
     pub chunks: &'static Chunks,
     pub files: &'static Files,
     pub reads: Reads,
@@ -55,10 +60,11 @@ pub fn leak<T>(part: T) -> &'static T {
 }
 
 impl Fetcher {
-    pub fn new(resolver: &'static Resolver) -> Fetcher {
+    pub fn new(resolver: &'static Resolver, shared: Option<&'static SharedCache>) -> Fetcher {
         let (watcher, write_behind) = (leak(Watcher::new(resolver)), leak(WriteBehind::new(resolver)));
         let (dirs, open_files) = (leak(Dirs::new(resolver, watcher)), OpenFiles(resolver));
-        let chunks = leak(Chunks::new(open_files, write_behind));
+        let shared = Shared::new(resolver, shared);
+        let chunks = leak(Chunks::new(open_files, shared, write_behind));
         Fetcher {
             resolver,
             watcher,
@@ -67,8 +73,9 @@ impl Fetcher {
             stat_ahead: leak(StatAhead::new(resolver, dirs)),
             write_behind,
             open_files,
+            shared,
             chunks,
-            files: leak(Files::new(resolver, chunks, write_behind)),
+            files: leak(Files::new(resolver, shared, chunks, write_behind)),
             reads: Reads::new(open_files, chunks),
         }
     }

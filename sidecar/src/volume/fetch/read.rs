@@ -135,6 +135,8 @@ impl Reads {
         let is_held = self.resolver.cache.holds(reading.origin.file, object);
         let wants_chunks = object.is_small()
             || (is_held && range.end - range.start >= WORTH_A_CHUNK)
+            // Only whole chunks are shared, and a reader that starts at the beginning usually goes on.
+            || (range.start == 0 && chunks.shared.cache.is_some())
             || chunks.is_in_flight(object, touched.start)
             || reading.streams.lock().is_sequential(range.start);
         if !wants_chunks {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use foreread_fuse_shim::Pool;
 use foreread_predictor::budget::Available;
-use foreread_predictor::{Settings, Time};
+use foreread_predictor::{Settings, StreamReport, Time};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::events::Message;
@@ -51,6 +51,12 @@ fn give_back_freed_memory() {
     };
 }
 
+/// How long the stream's present epoch will take, at its pace so far.
+fn epoch_time(stream: &StreamReport) -> Duration {
+    let (elapsed, progress) = (stream.epoch.elapsed, stream.progress.unwrap_or(1.0));
+    Duration::try_from_secs_f64(elapsed.as_secs_f64() / progress).unwrap_or(elapsed)
+}
+
 impl Prefetcher {
     pub fn new(fetch: Fetcher, config: &Config, restarts: u32) -> anyhow::Result<Prefetcher> {
         let settings = Settings {
@@ -88,7 +94,7 @@ impl Prefetcher {
         self.fetch.events.send(Message::Wake);
     }
 
-    /// Fits the plan to the cache disk's free space, and tells the throttle among whom the source is shared.
+    /// Fits the plan to the cache disk's free space, and tells the throttle and the shared cache of the jobs.
     fn update_budgets(&self) {
         let (fetch, mut planner) = (self.fetch, self.planner());
         planner.set_budgets(Available {
@@ -97,6 +103,9 @@ impl Prefetcher {
         });
         let streams = planner.engine().report(planner.now()).streams;
         drop(planner);
+        if let Some(shared) = fetch.shared.cache {
+            shared.set_epoch_time(streams.iter().map(epoch_time).max().unwrap_or_default());
+        }
         let jobs = streams.iter().filter_map(|stream| {
             let uid = fetch.client.users.by_id(stream.user)?.credentials.uid;
             Some(Job {

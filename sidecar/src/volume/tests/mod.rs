@@ -63,6 +63,7 @@ impl Bench {
             max_files: 1 << 20,
             frozen: None,
             search_cores: None,
+            shared_cache: None,
             limits: Default::default(),
             tuning: Default::default(),
         };

@@ -1,0 +1,141 @@
+//! How one chunk of one version of a file is named and stored in Valkey.
+//!
+//! Its name and its own AES-256-GCM key are both derived from the secret and from what identifies the chunk. So a
+//! value that was damaged, cut short, or moved under another name fails to open.
+
+use bytes::Bytes;
+use foreread_fuse_shim::Nanos;
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, NONCE_LEN, Nonce, UnboundKey};
+use ring::hmac;
+use ring::rand::{SecureRandom, SystemRandom};
+use serde::Serialize;
+
+use super::settings::Secret;
+
+/// The number is the format's version. Nodes of different formats share a Valkey without meeting.
+const PREFIX: &str = "foreread:1:";
+/// What a value takes beyond its chunk.
+pub const OVERHEAD: usize = NONCE_LEN + MAX_TAG_LEN;
+
+/// It must be the same on every machine, and differ whenever the bytes may.
+#[derive(Clone, Copy, Serialize)]
+pub struct ChunkId<'a> {
+    /// Relative to the source.
+    pub path: &'a [u8],
+    pub size: u64,
+    pub mtime: Nanos,
+    pub ctime: Nanos,
+    pub ino: u64,
+    pub offset: u64,
+    pub len: u64,
+}
+
+pub struct Entries {
+    secret: hmac::Key,
+    /// What all nodes call the source, with one slash after it.
+    source_name: Vec<u8>,
+}
+
+pub struct Entry {
+    pub name: String,
+    pub len: usize,
+    key: LessSafeKey,
+}
+
+impl Entries {
+    pub fn new(secret: &Secret, source_name: &[u8]) -> Entries {
+        // Nodes that mount different directories of one share must agree on the whole path.
+        let parts = source_name.split(|&byte| byte == b'/').filter(|part| !part.is_empty());
+        let source_name = parts.flat_map(|part| [part, b"/"]).flatten().copied().collect();
+        Entries { secret: hmac::Key::new(hmac::HMAC_SHA512, &secret.0), source_name }
+    }
+
+    pub fn of(&self, chunk: ChunkId) -> Option<Entry> {
+        let path = [&self.source_name, chunk.path].concat();
+        let derived = hmac::sign(&self.secret, &postcard::to_stdvec(&ChunkId { path: &path, ..chunk }).ok()?);
+        let (name, rest) = derived.as_ref().split_first_chunk()?;
+        Some(Entry {
+            name: format!("{PREFIX}{:032x}", u128::from_be_bytes(*name)),
+            len: chunk.len as usize,
+            key: LessSafeKey::new(UnboundKey::new(&AES_256_GCM, rest.get(..AES_256_GCM.key_len())?).ok()?),
+        })
+    }
+}
+
+impl Entry {
+    /// The ciphertext, its tag, and then the nonce.
+    pub fn seal(&self, chunk: &[u8]) -> Option<Vec<u8>> {
+        let (mut value, mut nonce) = (Vec::with_capacity(chunk.len() + OVERHEAD), [0; NONCE_LEN]);
+        SystemRandom::new().fill(&mut nonce).ok()?;
+        value.extend_from_slice(chunk);
+        self.key
+            .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut value)
+            .ok()?;
+        value.extend(nonce);
+        Some(value)
+    }
+
+    pub fn open(&self, mut value: Vec<u8>) -> Option<Bytes> {
+        let (sealed, nonce) = value.split_last_chunk_mut()?;
+        let len =
+            self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()?.len();
+        value.truncate(len);
+        (len == self.len).then(|| value.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    const CHUNK: ChunkId =
+        ChunkId { path: b"cats/1.jpg", size: 5, mtime: 10, ctime: 11, ino: 7, offset: 0, len: 5 };
+
+    fn entry(secret: &[u8], source: &str, chunk: ChunkId) -> Entry {
+        Entries::new(&Secret(secret.into()), source.as_bytes()).of(chunk).unwrap()
+    }
+
+    #[test]
+    fn a_value_opens_only_whole_and_as_the_chunk_that_it_was_sealed_for() {
+        let sealed_for = entry(b"", "nas:/data", CHUNK);
+        let value = sealed_for.seal(b"hello").unwrap();
+        assert_eq!(sealed_for.open(value.clone()).unwrap(), "hello");
+        for at in 0..value.len() {
+            let mut flipped = value.clone();
+            flipped[at] ^= 1;
+            assert_eq!([sealed_for.open(flipped), sealed_for.open(value[..at].into())], [None, None]);
+        }
+        let mut names = HashSet::from([sealed_for.name]);
+        let other_chunks = [
+            ChunkId { path: b"cats/2.jpg", ..CHUNK },
+            ChunkId { size: 6, ..CHUNK },
+            ChunkId { mtime: 11, ..CHUNK },
+            ChunkId { ctime: 12, ..CHUNK },
+            ChunkId { ino: 8, ..CHUNK },
+            ChunkId { offset: 5, ..CHUNK },
+        ];
+        let others = other_chunks.map(|chunk| entry(b"", "nas:/data", chunk));
+        for other in
+            others.into_iter().chain([entry(b"key", "nas:/data", CHUNK), entry(b"", "nas2:/data", CHUNK)])
+        {
+            assert_eq!(other.open(value.clone()), None);
+            assert!(names.insert(other.name));
+        }
+    }
+
+    #[test]
+    fn a_file_has_one_name_from_every_directory_above_it() {
+        let from_below = entry(b"", "nas://data/cats/", ChunkId { path: b"1.jpg", ..CHUNK });
+        assert_eq!(from_below.name, entry(b"", "nas:/data", CHUNK).name);
+    }
+
+    #[test]
+    fn an_entry_of_format_1_still_opens() {
+        let entry = entry(b"key", "nas:/data", CHUNK);
+        assert_eq!(entry.name, "foreread:1:dad51325643a29f8e57f7ede503fdeb0");
+        let value = b"\xa4v\xdbr\xd8\xac\xbb\x16\xbf\x06p\xcce\xa6\x91\xb8\xb9\x8aP\x99|v[\xc7\xc1\xa4}\xafjX\xe9\xbd\xdb";
+        assert_eq!(entry.open(value.into()).unwrap(), "hello");
+    }
+}

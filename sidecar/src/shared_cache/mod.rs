@@ -1,0 +1,193 @@
+//! A cache that nodes share, on Valkey, between the local cache and the source.
+//!
+//! It stores chunks under names that include the file's version, so nothing in it ever needs invalidating. It never
+//! decides who may read, and each of its failures is only a miss.
+
+mod capacity;
+mod connection;
+mod entry;
+mod monitor;
+mod settings;
+
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use bytes::Bytes;
+use foreread_proto::control as api;
+use redis::{Cmd, FromRedisValue, cmd};
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use crate::counters::{Counters, SharedCounters};
+use crate::mount_table::MountTable;
+use capacity::Capacity;
+use connection::PATIENCE;
+pub use entry::ChunkId;
+use entry::{Entries, OVERHEAD};
+use monitor::{Monitor, State};
+pub use settings::{Settings, Url};
+
+/// For each direction. Valkey holds what is in flight in the same memory as its entries, and evicts to make room.
+/// This much carries 4 GB/s over a round trip of 1 ms.
+const BYTES_IN_FLIGHT: usize = 4 << 20;
+/// Offers past this are dropped.
+const MAX_BACKLOG: u32 = 32 << 20;
+/// Counts an offer's bookkeeping, and so bounds the number of tiny ones.
+const MIN_BACKLOG_COST: usize = 2 << 10;
+/// It lets a `volatile-` policy evict entries, and clears a Valkey that evicts nothing.
+const EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+pub struct SharedCache {
+    address: String,
+    has_key: bool,
+    entries: Entries,
+    monitor: Monitor,
+    runtime: Handle,
+    /// Each permit of these three is a byte.
+    reads: Semaphore,
+    writes: Semaphore,
+    backlog: Semaphore,
+    counters: Arc<Counters>,
+}
+
+/// The share that holds `source`, and its path in that, as in `nas:/export/coco`.
+fn mounted_name(source: &Path) -> anyhow::Result<Vec<u8>> {
+    let mounts = MountTable::read()?;
+    let name = mounts.holding(source).and_then(|mount| Some(mount.source.join(mount.inner_path(source)?)));
+    Ok(name.unwrap_or_else(|| source.into()).into_os_string().into_vec())
+}
+
+impl SharedCache {
+    /// It connects in the background, so a Valkey that is down does not hold up the mount.
+    pub fn start(
+        settings: &Settings,
+        source: &Path,
+        counters: Arc<Counters>,
+    ) -> anyhow::Result<&'static SharedCache> {
+        let source_name =
+            settings.name.clone().map_or_else(|| mounted_name(source), |name| Ok(name.into()))?;
+        let (client, certificates) = settings.client()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let shared: &'static SharedCache = Box::leak(Box::new(SharedCache {
+            address: settings.url.to_string(),
+            has_key: settings.secret.is_private(),
+            entries: Entries::new(&settings.secret, &source_name),
+            monitor: Monitor::new(settings.url.to_string()),
+            runtime: runtime.handle().clone(),
+            reads: Semaphore::new(BYTES_IN_FLIGHT),
+            writes: Semaphore::new(BYTES_IN_FLIGHT),
+            backlog: Semaphore::new(MAX_BACKLOG as usize),
+            counters,
+        }));
+        std::thread::Builder::new()
+            .name("shared-cache".into())
+            .spawn(move || runtime.block_on(shared.monitor.run(client, certificates)))
+            .context("cannot start a thread; raise the limit on processes")?;
+        Ok(shared)
+    }
+
+    fn counters(&self) -> &SharedCounters {
+        &self.counters.shared
+    }
+
+    /// The chunk, if Valkey has it intact. It waits, so only a thread that may wait calls it.
+    pub fn get(&self, chunk: ChunkId) -> Option<Bytes> {
+        let entry = self.entries.of(chunk)?;
+        let len = entry.len + OVERHEAD;
+        // Unlike GET, this bounds the answer. A value that is too long shows by one byte more.
+        let value: Option<Vec<u8>> = self.runtime.block_on(self.ask(
+            &self.reads,
+            len,
+            cmd("GETRANGE").arg(&entry.name).arg(0).arg(len),
+        ));
+        let bytes = value.filter(|value| !value.is_empty()).and_then(|value| {
+            entry.open(value).or_else(|| {
+                self.counters().rejected.add(1);
+                // A full Valkey would get no offer to replace it.
+                self.runtime.block_on(self.ask::<()>(&self.writes, 0, cmd("UNLINK").arg(&entry.name)));
+                None
+            })
+        });
+        match &bytes {
+            Some(bytes) => {
+                self.counters().hits.add(1);
+                self.counters().bytes_read.add(bytes.len() as u64);
+            }
+            None => self.counters().misses.add(1),
+        }
+        bytes
+    }
+
+    /// Stores the chunk in the background, if there is room. It does not wait.
+    pub fn offer(&'static self, chunk: ChunkId, bytes: &Bytes) {
+        let Ok(queued) = self.backlog.try_acquire_many(bytes.len().max(MIN_BACKLOG_COST) as u32) else {
+            return;
+        };
+        let fits = || matches!(self.monitor.state(), State::Up(..)) && self.monitor.take_room(chunk.len);
+        let Some(entry) = fits().then(|| self.entries.of(chunk)).flatten() else { return };
+        let Some(value) = entry.seal(bytes) else { return };
+        let mut set = cmd("SET");
+        set.arg(&entry.name).arg(value).arg("EX").arg(EXPIRY.as_secs());
+        let len = entry.len;
+        self.runtime.spawn(async move {
+            if self.ask::<()>(&self.writes, len, &set).await.is_some() {
+                self.counters().bytes_written.add(len as u64);
+            }
+            drop(queued);
+        });
+    }
+
+    /// `None` if Valkey is down, is too far behind, or fails.
+    async fn ask<T: FromRedisValue>(&self, window: &Semaphore, bytes: usize, command: &Cmd) -> Option<T> {
+        let _in_flight = timeout(PATIENCE, window.acquire_many(bytes as u32)).await.ok()?;
+        let answer = self.monitor.connection().await?.ask(command).await;
+        // Other nodes may have taken the last of the room.
+        if let Some(error) = answer.as_ref().err().filter(|error| error.code() != Some("OOM")) {
+            self.counters().errors.add(1);
+            self.monitor.note_failure(error);
+            tracing::debug!("the shared cache failed a command: {error}");
+        }
+        answer.ok()
+    }
+
+    /// An entry that is read once in this time is still in use.
+    pub fn set_epoch_time(&self, time: Duration) {
+        self.monitor.set_epoch_time(time);
+    }
+
+    /// Waits briefly for the offers that are on their way.
+    pub fn flush(&self) {
+        self.runtime
+            .block_on(async { drop(timeout(PATIENCE, self.backlog.acquire_many(MAX_BACKLOG)).await) });
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        if let State::Down(problem) = self.monitor.state() { Some(problem) } else { None }
+    }
+
+    pub fn status(&self) -> api::SharedCache {
+        let (state, capacity) = match self.monitor.state() {
+            State::Connecting => ("connecting", Capacity::default()),
+            State::Up(_, capacity) => (if capacity.is_nearly_full() { "full" } else { "up" }, capacity),
+            State::Down(_) => ("down", Capacity::default()),
+        };
+        let counters = self.counters();
+        api::SharedCache {
+            address: self.address.clone(),
+            state: state.into(),
+            has_key: self.has_key,
+            used_bytes: capacity.used_bytes,
+            max_bytes: capacity.max_bytes,
+            hits: counters.hits.get(),
+            misses: counters.misses.get(),
+            bytes_read: counters.bytes_read.get(),
+            bytes_written: counters.bytes_written.get(),
+            rejected: counters.rejected.get(),
+            errors: counters.errors.get(),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! What one node has fetched, the others do not fetch again, unless it has changed.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::time::Duration;
+
+use foreread_tests::{
+    Behaviour, KIB, MIB, Mount, Random, Site, Valkey, bytes, errno, foreread, read_range, succeed,
+};
+
+use crate::{FILES, SIZE, await_state, count, filled, join, on_new_node, site_with_dataset};
+
+#[test]
+fn a_second_node_reads_nothing_from_the_nas_and_says_so() {
+    let (site, files) = site_with_dataset();
+    let valkey = filled(&site, &files, &[]);
+    let from_nas = on_new_node(&site, &valkey.url(), &[], |mount| {
+        mount.check_dataset(&files, SIZE);
+        assert_eq!(
+            [count(mount, "hits"), count(mount, "bytes_read")],
+            [FILES, FILES * SIZE].map(|n| n as u64)
+        );
+        assert_eq!([count(mount, "bytes_written"), mount.total("source_bytes_read")], [0, 0]);
+        let status = mount.command("status", "");
+        assert!(status.contains("Shared   100% hits, 800 KiB read"), "{status}");
+    });
+    assert_eq!(from_nas, 0);
+}
+
+#[test]
+fn a_cluster_is_found_from_any_one_server() {
+    let ((site, files), servers) = (site_with_dataset(), Valkey::cluster(&["--maxmemory", "100mb"]));
+    on_new_node(&site, &servers[0].url(), &[], |mount| mount.check_dataset(&files, SIZE));
+    let counts = servers.each_ref().map(Valkey::key_count);
+    assert!(counts.iter().sum::<usize>() == FILES && !counts.contains(&0), "{counts:?}");
+    let from_nas = on_new_node(&site, &servers[2].url(), &[], |mount| {
+        mount.check_dataset(&files, SIZE);
+        assert_eq!(count(mount, "max_bytes"), 300 << 20);
+    });
+    assert_eq!(from_nas, 0);
+}
+
+#[test]
+fn nodes_may_mount_the_nas_at_different_paths_and_depths() {
+    let (site, files) = site_with_dataset();
+    let (valkey, mut node) = (filled(&site, &files, &[]), site.neighbour());
+    node.source = node.scratch("elsewhere");
+    fs::create_dir(&node.source).unwrap();
+    let nas = foreread_tests::Nas::mount(&site.backing, &node.source, Behaviour::default()).unwrap();
+    node.source.push("train");
+    let mount = join(&node, &valkey.url(), &[]);
+    let names: Vec<_> = files.iter().map(|path| path.file_name().unwrap().into()).collect();
+    mount.check_dataset(&names, SIZE);
+    assert_eq!(nas.counters().bytes_read, 0);
+}
+
+#[test]
+fn a_name_stands_in_for_the_share() {
+    let (site, files) = site_with_dataset();
+    let valkey = filled(&site, &files, &["--shared-cache-name", "coco"]);
+    let read_as = |name| {
+        on_new_node(&site, &valkey.url(), &["--shared-cache-name", name], |mount| {
+            mount.check_dataset(&files, SIZE)
+        })
+    };
+    assert_eq!([read_as("coco"), read_as("voc")], [0, FILES * SIZE]);
+}
+
+#[test]
+fn a_large_file_is_shared_by_chunk_even_where_no_local_cache_holds_it() {
+    let (site, valkey, size) = (Site::slow(Behaviour::default()), Valkey::start(&[]), 5 * MIB + 7);
+    site.put("shard", &bytes(1, size));
+    site.outwait(Duration::ZERO);
+    let read = |flags| on_new_node(&site, &valkey.url(), flags, |mount| mount.check("shard", 1, size));
+    read(&[]);
+    valkey.await_keys(6);
+    assert_eq!(read(&[]), 0);
+    assert_eq!(read(&["--cache-size", "1MiB"]), 0);
+    valkey.ask(&["DEL", &valkey.ask(&["RANDOMKEY"])]);
+    assert!((1..=MIB + 4 * KIB).contains(&read(&[])));
+}
+
+#[test]
+fn a_changed_file_is_never_served_from_its_old_version() {
+    for size in [SIZE, 3 * MIB] {
+        let (site, valkey) = (Site::slow(Behaviour::default()), Valkey::start(&[]));
+        let overwrite_and_hide_it = |seed| {
+            let file = File::options().write(true).open(site.behind("a/file")).unwrap();
+            let mtime = file.metadata().unwrap().modified().unwrap();
+            file.write_all_at(&bytes(seed, size), 0).unwrap();
+            file.set_modified(mtime).unwrap();
+        };
+        let swap_directories = |_| {
+            fs::rename(site.behind("a"), site.behind("old")).unwrap();
+            fs::rename(site.behind("b"), site.behind("a")).unwrap();
+        };
+        let create = |_| {
+            [("a/file", 0), ("b/file", 2)]
+                .into_iter()
+                .for_each(|(name, seed)| site.put(name, &bytes(seed, size)))
+        };
+        let changes: [&dyn Fn(u64); 3] = [&create, &overwrite_and_hide_it, &swap_directories];
+        for (seed, change) in (0..).zip(changes) {
+            change(seed);
+            site.outwait(Duration::ZERO);
+            let read = || on_new_node(&site, &valkey.url(), &[], |mount| mount.check("a/file", seed, size));
+            assert!(read() >= size);
+            assert_eq!(read(), 0);
+        }
+    }
+}
+
+#[test]
+fn a_reader_never_gets_shared_chunks_of_one_version_and_fetched_ones_of_another() {
+    let (site, valkey, size) = (Site::slow(Behaviour::default()), Valkey::start(&[]), 80 * MIB);
+    site.put("shard", &bytes(1, size));
+    site.outwait(Duration::ZERO);
+    let start = |mount: &Mount| {
+        let file = File::open(mount.path("shard")).unwrap();
+        assert_eq!(read_range(&file, 0, 128 * KIB).unwrap(), bytes(1, size)[..128 * KIB]);
+        file
+    };
+    on_new_node(&site, &valkey.url(), &[], |mount| drop(start(mount)));
+    on_new_node(&site, &valkey.url(), &[], |mount| {
+        let file = start(mount);
+        assert!(count(mount, "hits") > 0);
+        // Only a comparison with what came from the shared cache can tell.
+        File::options().write(true).open(site.behind("shard")).unwrap().write_all_at(b"new", 0).unwrap();
+        assert_eq!(errno(read_range(&file, size - MIB, 128 * KIB)), libc::ESTALE);
+    });
+}
+
+#[test]
+fn run_hands_over_its_last_offers_before_it_ends() {
+    let ((site, _), valkey) = (site_with_dataset(), Valkey::start(&[]));
+    let mut run = foreread();
+    run.arg("run").args([&site.source, &site.mountpoint]).arg("--cache-dir").arg(&site.cache);
+    run.env("FOREREAD_SHARED_CACHE", valkey.url()).args(["--", "sh", "-c", "cat \"$0\"/train/* | cksum"]);
+    succeed(run.arg(&site.mountpoint));
+    assert_eq!(valkey.key_count(), FILES);
+}
+
+const LARGER_THAN_VALKEY: (usize, usize) = (400, 60 * KIB);
+
+fn small_valkey() -> Valkey {
+    Valkey::start(&["--maxmemory", "14mb", "--maxmemory-policy", "allkeys-lru"])
+}
+
+#[test]
+fn a_small_valkey_keeps_a_stable_share_of_a_shuffled_dataset() {
+    let (site, valkey, (count, size)) =
+        (Site::slow(Behaviour::default()), small_valkey(), LARGER_THAN_VALKEY);
+    let mut files: Vec<_> = site.dataset("train", count, size).into_iter().zip(0..).collect();
+    site.outwait(Duration::ZERO);
+    let mut random = Random(7);
+    let mut epoch = || {
+        random.shuffle(&mut files);
+        on_new_node(&site, &valkey.url(), &[], |mount| {
+            files.iter().for_each(|(name, seed)| mount.check(name, *seed, size))
+        }) / size
+    };
+    epoch();
+    let held = valkey.key_count();
+    assert!((count / 3..count * 2 / 3).contains(&held), "{held}");
+    // Under LRU, five files in six would come from the NAS.
+    for fetched in [epoch(), epoch()] {
+        assert!(fetched <= count - held * 9 / 10, "{fetched} files fetched, with {held} held");
+    }
+}
+
+#[test]
+fn what_nobody_reads_any_longer_gives_way() {
+    let ((site, files), valkey) = (site_with_dataset(), small_valkey());
+    let fill_with_keys_idle_for = |seconds: &str| {
+        let script = "redis.call('SET', 'model', string.rep('x', 60000)) local dump = redis.call('DUMP', 'model') \
+            for i = 1, 300 do redis.call('RESTORE', 'old' .. i, 0, dump, 'REPLACE', 'IDLETIME', ARGV[1]) end";
+        valkey.ask(&["EVAL", script, "0", seconds]);
+    };
+    let read = || on_new_node(&site, &valkey.url(), &[], |mount| mount.check_dataset(&files, SIZE)) / SIZE;
+    fill_with_keys_idle_for("60");
+    await_state(&site.mount(&["--shared-cache", &valkey.url()]), "full");
+    read();
+    assert!(read() > FILES / 2);
+    fill_with_keys_idle_for("3600");
+    read();
+    assert!(read() < FILES / 4);
+}
