@@ -31,9 +31,11 @@ impl Connection {
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let server =
             Connection::Server(in_time(client.get_multiplexed_async_connection_with_config(&config)).await?);
-        if server.ask::<Value>(cmd("CLUSTER").arg("SLOTS")).await.is_err() {
-            return Ok(server);
-        }
+        match server.ask::<Value>(cmd("CLUSTER").arg("SLOTS")).await {
+            Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => return Ok(server),
+            // A server that is busy or loading has not said which kind it is.
+            answer => answer?,
+        };
         let mut cluster = ClusterClient::builder([client.get_connection_info().clone()])
             .connection_timeout(PATIENCE)
             .response_timeout(PATIENCE)
