@@ -12,7 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .rows import epochs, large, node, scale, shares, small
+from .rows import epochs, frozen, large, node, scale, shares, small
 from .sites import TARGETS, TITLES, machine, parse_targets
 from .trial import Outcome, Trial
 
@@ -36,6 +36,7 @@ ROWS: dict[str, Callable[[Trial], Outcome]] = {
     "memory": scale.memory,
     "simulator": scale.simulator,
     "remount": scale.remount,
+    "frozen": frozen.view,
     "idle": epochs.idle,
 }
 

@@ -6,6 +6,7 @@ mod config;
 mod control;
 mod counters;
 mod demo;
+mod frozen;
 mod lock_times;
 mod mount;
 mod mount_table;
@@ -16,6 +17,7 @@ mod processes;
 mod scout;
 mod settings;
 mod shared_cache;
+mod stat;
 mod steer;
 mod volume;
 

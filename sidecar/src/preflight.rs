@@ -1,9 +1,11 @@
 //! Checks before a mount. Each failure is one line with its cause and remedy, and nothing is created
 //! until every check that needs no change has passed.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::net::TcpListener;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{anyhow, bail, ensure};
@@ -12,10 +14,14 @@ use rustix::fs::{Access, FileType};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::config::Config;
 use crate::mount_table::MountTable;
 use crate::paths::{nearest_existing, shown};
 use crate::settings::{Launch, Scope, sizes};
-use crate::{cache_dir, mount};
+use crate::{cache_dir, frozen, mount};
+
+/// How many of a view's top names must be missing for it to count as another dataset's.
+const NAMES_TRIED: usize = 64;
 
 /// Makes the directories ready for a mount, and returns the lock on the cache directory.
 pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
@@ -25,6 +31,7 @@ pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
     }
     check_source(&config.source)?;
     check_nesting(launch)?;
+    load_frozen(config)?;
     check_fuse()?;
     if launch.in_place.is_none() {
         clear_dead_mounts(&config.mountpoint)?;
@@ -78,6 +85,38 @@ pub fn check_source(source: &Path) -> anyhow::Result<()> {
         }
         Err(error) => bail!("cannot reach the source {name}: {error}; check that you can list it"),
     }
+}
+
+/// The view that `--frozen` names, in sealed memory.
+pub fn load_frozen(config: &Config) -> anyhow::Result<Option<File>> {
+    let Some(path) = &config.frozen else { return Ok(None) };
+    ensure!(
+        !config.allow_other || rustix::process::geteuid().is_root(),
+        "without root, other users would be held to the frozen modes and not to the source's; \
+         mount as root, or leave out --allow-other or --frozen"
+    );
+    let (view, memory) = frozen::load(path)?;
+    ensure!(
+        may_be_view_of(&view, &config.source),
+        "{} is a view of {}, and the source {} holds none of its names; name that dataset's directory, \
+         or freeze this one",
+        shown(path),
+        shown(OsStr::from_bytes(&view.header.source).as_ref()),
+        shown(&config.source)
+    );
+    Ok(Some(memory))
+}
+
+/// The dataset may be mounted at another path here, and any of its files may have gone.
+fn may_be_view_of(view: &frozen::View, source: &Path) -> bool {
+    let is_missing = |entry: frozen::Entry| {
+        rustix::fs::lstat(source.join(OsStr::from_bytes(entry.name)))
+            .is_err_and(|errno| errno == Errno::NOENT)
+    };
+    let mut names = view.at(b"").into_iter().flat_map(|root| root.children()).peekable();
+    view.header.source == source.as_os_str().as_bytes()
+        || names.peek().is_none()
+        || !names.take(NAMES_TRIED).all(is_missing)
 }
 
 /// A warning with its remedy, if the source is mounted in a way that defeats prefetching.

@@ -62,6 +62,12 @@ impl RunArgs {
         if self.mountpoint.is_none()
             && let Some(mount) = existing_mount(source)?
         {
+            ensure!(
+                self.options.frozen.is_none(),
+                "{} is a foreread mount already, so --frozen would have no effect; leave it out if that mount \
+                 has the view, or unmount it",
+                shown(&mount.point)
+            );
             enter_again_if_within(&mount.point)?;
             return self.run_job(&resolve(source)?, JobMonitor::new(mount, true));
         }

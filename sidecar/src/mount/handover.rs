@@ -25,7 +25,7 @@ pub struct Handover {
 }
 
 impl Handover {
-    pub fn new(connection: Connection) -> io::Result<Handover> {
+    pub fn new(connection: Connection, frozen: Option<File>) -> io::Result<Handover> {
         let journal = |name| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
         let fd_store =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?.into();
@@ -33,21 +33,23 @@ impl Handover {
             name_journal: journal("names")?,
             handle_journal: journal("handles")?,
             fd_store,
+            frozen,
             restarts: 0,
         };
         Ok(Handover { connection, inheritance })
     }
 
     pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
-        let Inheritance { name_journal, handle_journal, fd_store: [inlet, outlet], restarts } =
+        let Inheritance { name_journal, handle_journal, fd_store: [inlet, outlet], frozen, restarts } =
             &self.inheritance;
-        let descriptors = [
+        let mut descriptors = vec![
             self.connection.device.as_fd(),
             name_journal.as_fd(),
             handle_journal.as_fd(),
             inlet.as_fd(),
             outlet.as_fd(),
         ];
+        descriptors.extend(frozen.as_ref().map(File::as_fd));
         Ok(passing::send(socket, [self.connection.features, (*restarts).into()], &descriptors)?)
     }
 
@@ -63,6 +65,7 @@ impl Handover {
                 name_journal: next()?.into(),
                 handle_journal: next()?.into(),
                 fd_store: [next()?, next()?],
+                frozen: next().ok().map(File::from),
                 restarts: restarts as u32,
             },
         })

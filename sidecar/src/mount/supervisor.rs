@@ -68,19 +68,23 @@ pub fn supervise(
         }
         command
     };
-    let supervised = Handover::new(mount(config, &point)?).map_err(Into::into).and_then(|mut handover| {
-        let server = Server::start(command(), &handover)?;
-        // A descriptor would keep any other mount busy, but a job's has no path here for long.
-        let root = (launch.in_place == Some(Scope::Job))
-            .then(|| rustix::fs::open(&point, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()))
-            .transpose()?;
-        on_ready();
-        let path = match &root {
-            Some(root) => unmount().map(|()| PathBuf::from(format!("/proc/self/fd/{}", root.as_raw_fd())))?,
-            None => point.clone(),
-        };
-        keep_running(&path, &command, &unmount, server, &mut handover, &mut signals)
-    });
+    let frozen = crate::preflight::load_frozen(config)?;
+    let supervised =
+        Handover::new(mount(config, &point)?, frozen).map_err(Into::into).and_then(|mut handover| {
+            let server = Server::start(command(), &handover)?;
+            // A descriptor would keep any other mount busy, but a job's has no path here for long.
+            let root = (launch.in_place == Some(Scope::Job))
+                .then(|| rustix::fs::open(&point, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()))
+                .transpose()?;
+            on_ready();
+            let path = match &root {
+                Some(root) => {
+                    unmount().map(|()| PathBuf::from(format!("/proc/self/fd/{}", root.as_raw_fd())))?
+                }
+                None => point.clone(),
+            };
+            keep_running(&path, &command, &unmount, server, &mut handover, &mut signals)
+        });
     supervised.and(unmount())
 }
 

@@ -44,7 +44,7 @@ use fs::Fs;
 use handles::Handles;
 use namespace::{Namespace, Table};
 use prefetch::Prefetcher;
-use source::{Client, Posix, Source};
+use source::{Client, Frozen, Posix, Source};
 
 /// What a server takes over from the one before it.
 pub struct Inheritance {
@@ -52,6 +52,8 @@ pub struct Inheritance {
     pub handle_journal: File,
     /// The ends of a socket that keeps the bounds of its messages.
     pub fd_store: [OwnedFd; 2],
+    /// The frozen view, in sealed memory. Its file may have changed since the mount began.
+    pub frozen: Option<File>,
     pub restarts: u32,
 }
 
@@ -100,9 +102,16 @@ impl Volume {
             events.clone(),
         )?);
         let (handles, open_handles) = Handles::new(inherited.handle_journal, inherited.fd_store)?;
+        let frozen = match (&config.frozen, &inherited.frozen) {
+            (None, _) => None,
+            (_, Some(memory)) => Some(Frozen::new(crate::frozen::map(memory)?, &config.source)),
+            (_, None) => {
+                anyhow::bail!("the server was not handed the frozen view; raise the limit on open files")
+            }
+        };
         let (cache, client) = (
             Cache::new(store.clone(), config.memory, events.clone()),
-            Client::new(source, config, counters.clone()),
+            Client::new(source, frozen, config, counters.clone()),
         );
         let start_shared = |settings| SharedCache::start(settings, &config.source, counters.clone());
         let shared = config.shared_cache.as_ref().map(start_shared).transpose()?;

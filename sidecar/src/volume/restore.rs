@@ -75,6 +75,8 @@ fn restore_handle(fetch: Fetcher, id: HandleId, saved: SavedHandle) -> Option<()
     let SavedHandle { ino, version, mode_uid_gid: [mode, uid, gid], is_settled, .. } = saved;
     let (store, user) = (&fetch.cache.store, fetch.client.users.intern(saved.credentials).ok()?);
     let attr = version.shown_in(Attr { mode, uid, gid, nlink: 1, ..Attr::default() });
+    // That gives a frozen file's copy the version under which it was opened.
+    let _ = fetch.renew_frozen(id_of(ino));
     let first_object = || {
         let is_same =
             |copy: &Arc<Object>| saved.backing.map_or(copy.version() == version, |(_, key)| copy.key == key);

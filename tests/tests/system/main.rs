@@ -7,6 +7,7 @@ mod cache_format;
 mod changes;
 mod demo;
 mod estale;
+mod frozen;
 mod handles;
 mod hosts;
 mod identity;

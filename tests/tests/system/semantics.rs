@@ -40,12 +40,12 @@ fn the_examples_print_what_they_show() {
 
 #[test]
 fn the_cited_tests_exist() {
-    let cited: Vec<_> = PAGE.split('`').filter_map(|code| code.split_once("::")).collect();
+    let cited: Vec<_> = PAGE.split('`').filter_map(|code| code.rsplit_once("::")).collect();
     assert!(!cited.is_empty());
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests");
     for (module, test) in cited {
         let [system, own] =
-            ["system", ""].map(|directory| tests.join(directory).join(format!("{module}.rs")));
+            ["system", ""].map(|directory| tests.join(directory).join(module.replace("::", "/") + ".rs"));
         let source = fs::read_to_string(system).or_else(|_| fs::read_to_string(own)).unwrap_or_default();
         assert!(source.contains(&format!("\nfn {test}()")), "there is no test {module}::{test}");
     }

@@ -24,12 +24,20 @@ pub struct Object {
     pub size: u64,
     /// See [`Version::is_settled`].
     pub is_settled: bool,
-    /// The file's stamps, and those whom the source let open it at them. A change of mode or ACL moves them.
-    stamps: Mutex<(Version, SmallVec<[u64; 1]>)>,
+    stamps: Mutex<Stamps>,
     place: OnceLock<Place>,
     /// Chunks that stay in RAM, and those on their way to the disk.
     chunks: Mutex<BTreeMap<usize, Bytes>>,
     evidence: Mutex<Option<Box<Evidence>>>,
+}
+
+/// The file's stamps, and those whom the source let open it at them. A change of mode or ACL moves them.
+struct Stamps {
+    version: Version,
+    /// The latest first.
+    readers: SmallVec<[u64; 1]>,
+    /// The readers after this many must ask the source again.
+    current: usize,
 }
 
 pub enum Place {
@@ -70,12 +78,12 @@ impl Evidence {
 impl Object {
     pub fn new(key: u64, version: Version, is_settled: bool, reader: u64) -> Object {
         let (stamps, (place, chunks, evidence)) =
-            (Mutex::new((version, [reader].into())), Default::default());
+            (Mutex::new(Stamps { version, readers: [reader].into(), current: 1 }), Default::default());
         Object { key, size: version.size, is_settled, stamps, place, chunks, evidence }
     }
 
     pub fn version(&self) -> Version {
-        self.stamps.lock().0
+        self.stamps.lock().version
     }
 
     /// The mount itself has moved the file's stamps from `before`, and left its bytes alone.
@@ -84,15 +92,15 @@ impl Object {
             evidence.accepted = *after;
         }
         let mut stamps = self.stamps.lock();
-        if stamps.0 == before {
-            *stamps = (Version::of(after), SmallVec::new());
+        if stamps.version == before {
+            *stamps = Stamps { version: Version::of(after), readers: SmallVec::new(), current: 0 };
         }
     }
 
-    /// The source, mounted anew, has another number for the file. It must let each reader in again.
+    /// The file goes by this number from now on, and the source must let each reader in again.
     pub fn renumber(&self, ino: u64) {
         let mut stamps = self.stamps.lock();
-        *stamps = (Version { ino, ..stamps.0 }, SmallVec::new());
+        (stamps.version.ino, stamps.current) = (ino, 0);
     }
 
     /// It stays locked while the source is asked about a change, so only a thread that may wait takes it.
@@ -122,22 +130,30 @@ impl Object {
 
     pub fn allows(&self, user: &User, version: Version) -> bool {
         let stamps = self.stamps.lock();
-        stamps.0 == version && stamps.1.contains(&user.fingerprint)
+        stamps.version == version && stamps.readers[..stamps.current].contains(&user.fingerprint)
     }
 
-    /// False if the user was allowed already.
+    /// Whether the source has let the user read these bytes, however long ago.
+    pub fn once_allowed(&self, user: &User) -> bool {
+        self.stamps.lock().readers.contains(&user.fingerprint)
+    }
+
+    /// False if the user is no new reader.
     pub fn allow(&self, user: &User) -> bool {
-        let readers = &mut self.stamps.lock().1;
-        let is_new = !readers.contains(&user.fingerprint);
-        if is_new {
+        let Stamps { readers, current, .. } = &mut *self.stamps.lock();
+        let known = readers.iter().position(|&reader| reader == user.fingerprint);
+        if known.is_none_or(|at| at >= *current) {
+            known.map(|at| readers.remove(at));
             readers.truncate(MAX_REMEMBERED_READERS - 1);
             readers.insert(0, user.fingerprint);
+            *current = readers.len().min(*current + 1);
         }
-        is_new
+        known.is_none()
     }
 
     pub(super) fn latest_reader(&self) -> u64 {
-        self.stamps.lock().1.first().copied().unwrap_or(0)
+        let stamps = self.stamps.lock();
+        stamps.readers[..stamps.current].first().copied().unwrap_or(0)
     }
 
     /// `None` until the predictor has decided.

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use crate::steer::Progress;
 use crate::volume::handles::descriptor_share;
+use crate::volume::source::VERSION_LOST;
 
 const MAX_WORKERS: usize = 64;
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -55,7 +56,11 @@ impl Batch {
     }
 
     pub fn fail(&self, path: &Path, error: Error) {
-        self.explain(path, std::io::Error::from(error).to_string());
+        let cause = match error {
+            Error::Os(VERSION_LOST) => "it has changed or gone since it was frozen".into(),
+            error => std::io::Error::from(error).to_string(),
+        };
+        self.explain(path, cause);
     }
 
     pub fn explain(&self, path: &Path, cause: String) {

@@ -13,7 +13,7 @@ use super::paths::id_at;
 use crate::paths::normalize;
 use crate::steer::FileOperation;
 use crate::volume::fetch::{BACKGROUND, CONFIRMATION_LIFE, Fetcher};
-use crate::volume::source::{Actor, Traffic};
+use crate::volume::source::{Actor, Source, Traffic};
 
 /// As in the kernel.
 const MAX_LINK_HOPS: usize = 40;
@@ -100,14 +100,16 @@ impl Selection<'_> {
     fn follow(&self, link: FileId) -> Option<FileId> {
         let (fetch, mountpoint) = (self.fetch, self.mountpoint);
         let step = |&link: &FileId| {
-            let (located, _) = fetch.locate(self.actor, link).ok()?;
-            let target = fetch
-                .on_file(self.actor, &located, Traffic::Operation, |_, fd| {
-                    rustix::fs::readlinkat(fd, "", Vec::new())
-                })
-                .ok()?;
+            let target = match fetch.frozen(link) {
+                Some(link) => link.entry.target.to_vec(),
+                None => {
+                    let (located, _) = fetch.locate(self.actor, link).ok()?;
+                    let read = |_: &dyn Source, fd: &_| rustix::fs::readlinkat(fd, "", Vec::new());
+                    fetch.on_file(self.actor, &located, Traffic::Operation, read).ok()?.into_bytes()
+                }
+            };
             let place = mountpoint.join(fetch.names.path_of(link));
-            let target = normalize(&place.with_file_name(OsStr::from_bytes(target.as_bytes())));
+            let target = normalize(&place.with_file_name(OsStr::from_bytes(&target)));
             id_at(fetch, self.actor, target.strip_prefix(mountpoint).ok()?, 1).ok()
         };
         let is_link = |id: &FileId| fetch.names.read().kind(*id) == Some(Kind::Symlink);

@@ -2,13 +2,14 @@
 
 use std::collections::HashSet;
 
-use foreread_fuse_shim::{Attr, Call, Result};
+use foreread_fuse_shim::{Attr, Call, Errno, Result};
 use foreread_predictor::{FileId, UserId};
 use parking_lot::Mutex;
 use rustix::fs::Access;
 use smallvec::SmallVec;
 
 use super::Resolver;
+use super::leases::{Claim, Leases};
 use crate::volume::handles::SourceFile;
 use crate::volume::source::{Actor, Freshness, Source, Traffic, check_access, path_to};
 use crate::volume::version::Version;
@@ -17,6 +18,7 @@ const MAX_DECISIONS: u64 = 1 << 16;
 
 pub struct Rights {
     resolver: &'static Resolver,
+    pub leases: Leases,
     granted: moka::sync::Cache<(FileId, UserId, Access), Version>,
     /// Directories that may no longer be open to all, and whose names the kernel has yet to forget.
     restricted: Mutex<HashSet<FileId>>,
@@ -24,7 +26,12 @@ pub struct Rights {
 
 impl Rights {
     pub fn new(resolver: &'static Resolver) -> Rights {
-        Rights { resolver, granted: moka::sync::Cache::new(MAX_DECISIONS), restricted: Mutex::default() }
+        Rights {
+            resolver,
+            leases: Leases::new(resolver),
+            granted: moka::sync::Cache::new(MAX_DECISIONS),
+            restricted: Mutex::default(),
+        }
     }
 
     pub fn check(&self, call: &Call, actor: &Actor, id: FileId, wanted: Access) -> Result<()> {
@@ -37,6 +44,9 @@ impl Rights {
         };
         if fresh.is_some_and(|(attr, _)| wanted.is_empty() || is_granted(Version::of(&attr))) {
             return Ok(());
+        }
+        if let Some(name) = resolver.frozen(id) {
+            return self.check_frozen(call, Claim { actor, id, name, wanted });
         }
         call.may_wait()?;
         let (file, stamp) = resolver.locate(actor, id)?;
@@ -54,6 +64,45 @@ impl Rights {
             }
         }
         Ok(())
+    }
+
+    fn check_frozen(&self, call: &Call, claim: Claim) -> Result<()> {
+        let (resolver, Claim { actor, id, name, wanted }) = (self.resolver, claim);
+        if wanted.contains(Access::WRITE_OK) && !name.entry.is_dir() {
+            return Err(Errno::ROFS.into());
+        }
+        if wanted.is_empty() || self.leases.holds(claim) {
+            return Ok(());
+        }
+        call.may_wait()?;
+        if wanted.contains(Access::WRITE_OK) {
+            return self.ask(actor, &resolver.locate(actor, id)?.0, wanted);
+        }
+        let ask = || {
+            let ((file, _), frozen) = (resolver.locate(actor, id)?, name.attr());
+            let now = resolver.on_file(actor, &file, Traffic::Operation, |_, fd| {
+                let now = resolver.client.source.stat(fd, Freshness::AsShown)?;
+                if name.entry.is_file() {
+                    // Its refusal holds even for a file that has changed.
+                    check_access(fd, wanted, &actor.user.credentials)?;
+                }
+                name.verify(&file.path, &now).map(|()| now)
+            })?;
+            if !name.entry.is_file() {
+                self.ask(actor, &file, wanted)?;
+            }
+            // A directory that was opened up after the freeze may have held other names before.
+            let is_as_frozen = (now.mode, now.uid, now.gid) == (frozen.mode, frozen.uid, frozen.gid);
+            let user = &actor.user.credentials;
+            if !is_as_frozen && user.uid != 0 && !user.mode_allows(&frozen, wanted) {
+                return Err(Errno::ACCESS.into());
+            }
+            if wanted == Access::EXEC_OK && is_as_frozen && self.is_open_to_all(actor, &file, &now) {
+                resolver.write(|names| names.set_public(id, &frozen));
+            }
+            Ok(())
+        };
+        self.leases.obtain(claim, ask).map(drop)
     }
 
     fn ask(&self, actor: &Actor, file: &SourceFile, wanted: Access) -> Result<()> {

@@ -12,17 +12,18 @@ use foreread_predictor::{FileId, Kind, ListedEntry};
 use rustix::fs::OFlags;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::additions::Additions;
 use super::{Resolver, Watcher, is_gone};
 use crate::volume::handles::{SourceFile, descriptor_share};
-use crate::volume::namespace::{Absence, Listing, Subject, kind_of};
+use crate::volume::namespace::{Absence, Listing, Subject, kind_of, may_be_unlisted};
 use crate::volume::single_flight::SingleFlight;
-use crate::volume::source::{Actor, Freshness, Source, Traffic, is_failure};
+use crate::volume::source::{Actor, Freshness, FrozenName, Source, Traffic, is_failure};
 use crate::volume::version::Version;
 
 /// How long the server's word on a directory holds for a loader or a walker.
 pub const CONFIRMATION_LIFE: Duration = Duration::from_secs(1);
 /// An NFS client trusts a directory that has been unchanged for a while this long (`acdirmax`).
-const QUIET_DIRECTORY: Duration = Duration::from_secs(60);
+pub const QUIET_DIRECTORY: Duration = Duration::from_secs(60);
 /// After this many different missing names, probes for their extension are routine.
 const MISSES_OF_A_ROUTINE: u32 = 12;
 /// A directory is listed after this many misses, and one more for each round trip that its last listing took.
@@ -34,6 +35,7 @@ const MAX_EXTENSIONS: u64 = 1 << 10;
 pub struct Dirs {
     resolver: &'static Resolver,
     watcher: &'static Watcher,
+    additions: Additions,
     listings: SingleFlight<FileId, ()>,
     confirmations: SingleFlight<FileId, ()>,
     confirmers: Pool,
@@ -48,16 +50,31 @@ fn extension_key(name: &[u8]) -> u64 {
     xxh3_64(name.iter().rposition(|&byte| byte == b'.').map_or(b"", |dot| &name[dot..]))
 }
 
+pub fn misses_worth_a_listing(entries: usize) -> usize {
+    MISSES_WORTH_A_LISTING + entries / ENTRIES_PER_ROUND_TRIP
+}
+
 impl Dirs {
     pub fn new(resolver: &'static Resolver, watcher: &'static Watcher) -> Dirs {
         let (listings, confirmations, probed) = Default::default();
         let (missing, misses_by_extension) =
             (moka::sync::Cache::new(MAX_MISSING), moka::sync::Cache::new(MAX_EXTENSIONS));
         let confirmers = Pool::new("confirm", descriptor_share());
-        Dirs { resolver, watcher, listings, confirmations, confirmers, missing, misses_by_extension, probed }
+        Dirs {
+            resolver,
+            watcher,
+            additions: Additions::new(resolver),
+            listings,
+            confirmations,
+            confirmers,
+            missing,
+            misses_by_extension,
+            probed,
+        }
     }
 
     pub fn abandon_flights(&self) {
+        self.additions.abandon_flights();
         self.listings.abandon();
         self.confirmations.abandon();
     }
@@ -73,11 +90,22 @@ impl Dirs {
         let names = self.resolver.names.read();
         let known = names.child(dir, name).map(|id| (id, names.fresh_attr(id)));
         drop(names);
-        match known {
-            Some((id, Some((attr, _)))) => return Ok(Some((id, attr))),
-            None if self.is_known_absent(call, actor, dir, name)? => return Ok(None),
-            _ => call.may_wait()?,
+        if let Some((id, Some((attr, _)))) = known {
+            return Ok(Some((id, attr)));
         }
+        let frozen_dir = self.resolver.frozen(dir);
+        if let Some(frozen) = frozen_dir.and_then(|dir| dir.child(name)) {
+            return self.add_frozen(dir, name, frozen).map(Some);
+        }
+        let is_absent = known.is_none()
+            && match frozen_dir {
+                Some(frozen) => self.was_not_added(call, actor, (dir, frozen), name)?,
+                None => self.is_known_absent(call, actor, dir, name)?,
+            };
+        if is_absent {
+            return Ok(None);
+        }
+        call.may_wait()?;
         match self.find_on_source(actor, dir, name) {
             Err(Error::Os(errno))
                 if is_failure(errno)
@@ -89,6 +117,41 @@ impl Dirs {
             }
             found => found,
         }
+    }
+
+    fn add_frozen(&self, dir: FileId, name: &[u8], frozen: FrozenName) -> Result<(FileId, Attr)> {
+        let resolver = self.resolver;
+        let id = resolver.write(|names| names.add(dir, name, kind_of(frozen.entry.file_type())))?;
+        let attr = resolver.record_frozen(id, frozen)?;
+        resolver.trim_if_due();
+        Ok((id, attr))
+    }
+
+    /// As `is_known_absent`, in a frozen directory, whose listing says nothing of what the source holds now.
+    fn was_not_added(
+        &'static self,
+        call: &Call,
+        actor: &Actor,
+        dir: (FileId, FrozenName<'static>),
+        name: &[u8],
+    ) -> Result<bool> {
+        if self.resolver.client.health.hang().is_some() && self.is_remembered_absent(dir.0, name) {
+            return Ok(true);
+        }
+        let is_probe = self.is_routine(name)
+            && !may_be_unlisted(name)
+            && self.resolver.clock.ttl != Some(Duration::ZERO);
+        Ok(is_probe && self.additions.lacks(call, actor, dir, name, self.note_probe())?)
+    }
+
+    fn is_routine(&self, name: &[u8]) -> bool {
+        self.misses_by_extension.get(&extension_key(name)) >= Some(MISSES_OF_A_ROUTINE)
+    }
+
+    /// Whether this routine probe follows closely on another.
+    fn note_probe(&self) -> bool {
+        let now = self.resolver.clock.now().as_millis() as u64;
+        now.saturating_sub(self.probed.swap(now, Relaxed)) < CONFIRMATION_LIFE.as_millis() as u64
     }
 
     /// As `find`, but it trusts a name that the table has, however old: each use of it asks the source.
@@ -109,9 +172,8 @@ impl Dirs {
 
     fn is_known_absent(&'static self, call: &Call, actor: &Actor, dir: FileId, name: &[u8]) -> Result<bool> {
         let resolver = self.resolver;
-        let is_routine = self.misses_by_extension.get(&extension_key(name)) >= Some(MISSES_OF_A_ROUTINE);
         let needs_no_source = resolver.clock.ttl.is_none() || resolver.client.health.hang().is_some();
-        if !is_routine && !needs_no_source {
+        if !self.is_routine(name) && !needs_no_source {
             return Ok(false);
         }
         let absence = resolver.names.read().absence(dir, name);
@@ -135,9 +197,7 @@ impl Dirs {
 
     /// It also has the directory confirmed ahead of the next probe.
     fn is_confirmed_for_probes(&'static self, actor: &Actor, dir: FileId) -> bool {
-        let now = self.resolver.clock.now().as_millis() as u64;
-        let is_probing =
-            now.saturating_sub(self.probed.swap(now, Relaxed)) < CONFIRMATION_LIFE.as_millis() as u64;
+        let is_probing = self.note_probe();
         let names = self.resolver.names.read();
         let is_quiet = names.attr(dir).is_some_and(|attr| Version::of(&attr).age() > QUIET_DIRECTORY);
         // A dataset of a thousand directories gets to each of them only now and then.
@@ -156,6 +216,9 @@ impl Dirs {
 
     /// Asks the server itself whether the directory has changed.
     pub fn confirm(&self, actor: &Actor, dir: FileId) -> Result<()> {
+        if let Some(renewed) = self.resolver.renew_frozen(dir) {
+            return renewed.map(drop);
+        }
         let (attr, stamp) = self
             .resolver
             .on_node(actor, dir, |source, path| source.stat_path(path, Freshness::FromServer))?;
@@ -187,6 +250,10 @@ impl Dirs {
             let (answer, stamp) = resolver.on_path(actor, (dir, Some(name)), |source, path| {
                 source.stat_path(path, Freshness::AsShown)
             })?;
+            // A frozen directory stays, even where the source has something else in its place.
+            let is_frozen = resolver.frozen(dir).is_some();
+            let answer =
+                answer.map_err(|errno| if is_frozen && is_gone(errno) { Errno::NOENT } else { errno });
             // The outer `None` means that the mount has changed the name since.
             let found = resolver.write(|names| match answer {
                 _ if names.has_changed(subject, &stamp) => Ok(None),
@@ -219,7 +286,9 @@ impl Dirs {
             self.misses_by_extension.entry(extension_key(name)).and_upsert_with(count);
         }
         self.missing.insert(subject, dir_version);
-        self.list_if_misses_add_up(actor, dir);
+        if resolver.frozen(dir).is_none() {
+            self.list_if_misses_add_up(actor, dir);
+        }
         Ok(None)
     }
 
@@ -230,10 +299,9 @@ impl Dirs {
             return;
         }
         let is_due = resolver.write(|names| {
-            let round_trips =
-                names.latest_listing(dir).map_or(0, |listing| listing.ids.len() / ENTRIES_PER_ROUND_TRIP);
+            let entries = names.latest_listing(dir).map_or(0, |listing| listing.ids.len());
             let misses = &mut names.dir_mut(dir).misses;
-            *misses = (*misses + 1) % (MISSES_WORTH_A_LISTING + round_trips);
+            *misses = (*misses + 1) % misses_worth_a_listing(entries);
             *misses == 0
         });
         if is_due && !self.listings.contains(dir) {
@@ -259,6 +327,7 @@ impl Dirs {
         let names = self.resolver.names.read();
         let is_due = names.fresh_listing(dir).is_some() && names.confirmed_ago(dir) >= life;
         drop(names);
+        let is_due = is_due && self.resolver.frozen(dir).is_none();
         if is_due && self.resolver.clock.ttl.is_some() && self.resolver.client.health.hang().is_none() {
             call.may_wait()?;
             let ((confirming, confirmed), actor) = (std::sync::mpsc::sync_channel::<()>(0), actor.clone());
@@ -276,6 +345,9 @@ impl Dirs {
             return Ok(listing);
         }
         drop(names);
+        if let Some(frozen) = resolver.frozen(dir) {
+            return self.list_frozen(dir, frozen);
+        }
         self.watcher.watch(actor, dir);
         let open = |source: &dyn Source, path: &[u8]| {
             let fd = source.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
@@ -296,6 +368,33 @@ impl Dirs {
             names.kind(id) == Some(Kind::Other) && names.attr(id).is_none()
         });
         untyped.into_iter().for_each(|id| _ = resolver.stat(actor, id));
+        Ok(listing)
+    }
+
+    fn list_frozen(&self, dir: FileId, frozen: FrozenName) -> Result<Listing> {
+        let resolver = self.resolver;
+        if frozen.entry.child_numbers().len() > resolver.names.limit {
+            return Err(Errno::NOMEM.into());
+        }
+        let (attr, names) = (resolver.record_frozen(dir, frozen)?, resolver.names.read());
+        // The listing dates from the directory's row, which only `record_frozen` may renew.
+        let stamp = names.stamp().at(names.checked(dir));
+        drop(names);
+        let listed = |child: FrozenName| ListedEntry {
+            id: FileId::ROOT,
+            name: child.entry.name.into(),
+            kind: kind_of(child.entry.file_type()),
+        };
+        let entries = frozen.children().map(listed).collect();
+        let listing =
+            resolver.names.merge_listing((dir, &attr, &stamp), entries, |effects| resolver.apply(effects))?;
+        // With their attributes in the listing, a `stat` of each name need not even reach the server.
+        for (&id, child) in listing.ids.iter().zip(frozen.children()) {
+            if resolver.names.read().name(id) == child.entry.name {
+                resolver.record_frozen(id, child)?;
+            }
+        }
+        resolver.trim_if_due();
         Ok(listing)
     }
 }

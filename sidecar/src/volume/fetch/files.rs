@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use foreread_fuse_shim::{Attr, Ino, Pool, Result};
+use foreread_fuse_shim::{Attr, Errno, Ino, Pool, Result};
 use foreread_predictor::FileId;
 use foreread_proto::trace::Record;
-use rustix::fs::OFlags;
+use rustix::fs::{Access, OFlags};
 
+use super::leases::{Claim, Leases};
 use super::{Chunks, Resolver, Shared, WriteBehind};
 use crate::volume::cache::{CHUNK, Object, Place};
 use crate::volume::events::Purpose;
@@ -32,6 +33,7 @@ const READ_BACK_THREADS: usize = 16;
 
 pub struct Files {
     resolver: &'static Resolver,
+    leases: &'static Leases,
     shared: Shared,
     chunks: &'static Chunks,
     write_behind: &'static WriteBehind,
@@ -61,6 +63,7 @@ fn meets(object: &Object, purpose: Purpose) -> bool {
 impl Files {
     pub fn new(
         resolver: &'static Resolver,
+        leases: &'static Leases,
         shared: Shared,
         chunks: &'static Chunks,
         write_behind: &'static WriteBehind,
@@ -68,6 +71,7 @@ impl Files {
         let read_backs = Pool::new("read-back", READ_BACK_THREADS.min(descriptor_share() / 4));
         Files {
             resolver,
+            leases,
             shared,
             chunks,
             write_behind,
@@ -154,21 +158,37 @@ impl Files {
         }
     }
 
+    /// Learns the file's version, and that the actor may read it. Only for a frozen file does that need no open.
+    fn open(&self, actor: &Actor, file: FileId) -> Result<(Option<Arc<SourceFile>>, Attr, RequestStamp)> {
+        let resolver = self.resolver;
+        let open = || resolver.open_source(actor, file, OFlags::RDONLY);
+        let Some(name) = resolver.frozen(file) else {
+            return open().map(|(source, attr, stamp)| (Some(source), attr, stamp));
+        };
+        std::thread::sleep(name.source_version().time_to_settle());
+        let attr = resolver.record_frozen(file, name)?;
+        let opened = self.leases.obtain(Claim { actor, id: file, name, wanted: Access::READ_OK }, open)?;
+        let may_have_copy = attr.size == 0
+            || self.shared.cache.is_some()
+            || resolver.cache.get(file).is_some_and(|copy| copy.is_whole());
+        let opened = if opened.is_some() || may_have_copy { opened } else { Some(open()?) };
+        Ok((opened.map(|(source, ..)| source), attr, resolver.names.read().stamp()))
+    }
+
     fn ask(&self, actor: &Actor, file: FileId, purpose: Purpose) -> Result<Fetched> {
         let (resolver, mut attempt) = (self.resolver, 0);
         loop {
             let start = Instant::now();
-            let (source, attr, stamp) = resolver.open_source(actor, file, OFlags::RDONLY)?;
+            let (mut source, attr, stamp) = self.open(actor, file)?;
             let (version, named_ino) = (
                 Version::of(&attr),
                 if purpose == Purpose::Open { resolver.names.read().ino(file) } else { 0 },
             );
-            let fetched = |object, bytes| {
-                Ok(Fetched { object, attr, stamp, named_ino, source: Some(source.clone()), bytes })
-            };
+            let fetched =
+                |object, bytes, source| Ok(Fetched { object, attr, stamp, named_ino, source, bytes });
             attempt += 1;
             if resolver.handles.has_writer(attr.ino) || attempt > ATTEMPTS {
-                return fetched(None, None);
+                return fetched(None, None, source);
             }
             let is_same =
                 |copy: &Arc<Object>| copy.version() == version && copy.is_settled && meets(copy, purpose);
@@ -176,13 +196,13 @@ impl Files {
                 if copy.allow(&actor.user) {
                     self.write_behind.save_row(file, &copy);
                 }
-                return fetched(Some(copy), Some(0));
+                return fetched(Some(copy), source.is_some().then_some(0), source);
             }
             let is_settled = version.is_settled();
             // Only its stamps can tell whether a later chunk belongs with the first, so they must be able to move.
             if !is_settled && version.size > CHUNK {
                 if attempt > 1 {
-                    return fetched(None, None);
+                    return fetched(None, None, source);
                 }
                 std::thread::sleep(version.time_to_settle());
                 continue;
@@ -197,39 +217,51 @@ impl Files {
             // The answer to a small file's request for room comes while it is read.
             let must_know_place = !object.is_small() || matches!(purpose, Purpose::Keep { .. });
             if must_know_place && matches!(object.await_place(), Place::Nowhere) && purpose != Purpose::Open {
-                return fetched(None, None);
+                return fetched(None, None, source);
             }
             let is_read = if object.is_small() {
-                self.fill_small(actor, file, &source, &object, start)
+                self.fill_small(actor, file, &mut source, &object, start)
             } else {
                 Ok(true)
             };
             if is_read == Ok(true) && resolver.names.still_holds(file, &stamp) {
                 let bytes = if object.is_small() { object.size } else { 0 };
-                return fetched(Some(object), Some(bytes));
+                return fetched(Some(object), Some(bytes), source);
             }
             resolver.cache.discard(file, &object);
             is_read?;
         }
     }
 
-    /// Takes a small file from the shared cache, or else from the source. False if it changed meanwhile.
+    /// Takes a small file from the shared cache, or else from the source, which it opens if need be. False if it
+    /// changed meanwhile.
     fn fill_small(
         &self,
         actor: &Actor,
         file: FileId,
-        source: &SourceFile,
+        source: &mut Option<Arc<SourceFile>>,
         object: &Object,
         start: Instant,
     ) -> Result<bool> {
-        let (slot, opened) = (
-            self.shared.slot(&source.path, object.version(), 0).filter(|_| object.is_settled),
-            Instant::now(),
-        );
+        let path = match source {
+            // An empty frozen file is in no shared cache, and need not be.
+            None if object.size == 0 => {
+                object.stage(0, Bytes::new());
+                return Ok(true);
+            }
+            Some(source) => source.path.clone(),
+            None => self.resolver.names.read().path(file).ok_or(Errno::STALE)?,
+        };
+        let (slot, opened) =
+            (self.shared.slot(&path, object.version(), 0).filter(|_| object.is_settled), Instant::now());
         if let Some(bytes) = slot.as_ref().and_then(|slot| slot.get()) {
             object.stage(0, bytes);
             return Ok(true);
         }
+        let source = match source {
+            Some(source) => source,
+            None => source.insert(self.resolver.open_source(actor, file, OFlags::RDONLY)?.0),
+        };
         let Some(bytes) = self.read_whole(actor, source, object, opened)? else { return Ok(false) };
         slot.inspect(|slot| slot.offer(&bytes));
         object.stage(0, bytes);

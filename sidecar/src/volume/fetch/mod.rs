@@ -2,9 +2,11 @@
 //! and commands all go through it, so they share each fetch.
 
 mod access;
+mod additions;
 mod chunks;
 mod dirs;
 mod files;
+mod leases;
 mod open_files;
 mod read;
 mod resolver;
@@ -65,17 +67,18 @@ impl Fetcher {
         let (dirs, open_files) = (leak(Dirs::new(resolver, watcher)), OpenFiles(resolver));
         let shared = Shared::new(resolver, shared);
         let chunks = leak(Chunks::new(open_files, shared, write_behind));
+        let rights = leak(Rights::new(resolver));
         Fetcher {
             resolver,
             watcher,
-            rights: leak(Rights::new(resolver)),
+            rights,
             dirs,
             stat_ahead: leak(StatAhead::new(resolver, dirs)),
             write_behind,
             open_files,
             shared,
             chunks,
-            files: leak(Files::new(resolver, shared, chunks, write_behind)),
+            files: leak(Files::new(resolver, &rights.leases, shared, chunks, write_behind)),
             reads: Reads::new(open_files, chunks),
         }
     }
@@ -83,6 +86,7 @@ impl Fetcher {
     /// Runs for ever. When the NAS is mounted anew, nothing waits any longer for what the old mount was asked.
     pub fn follow_mounts(self) {
         self.watcher.watch_mounts(|| {
+            self.rights.leases.abandon_flights();
             self.dirs.abandon_flights();
             self.chunks.abandon_flights();
             self.files.abandon_flights();

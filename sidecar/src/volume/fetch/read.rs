@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use foreread_fuse_shim::{Attr, Call, HandleId, Kernel, Result};
+use foreread_fuse_shim::{Attr, Call, Error, HandleId, Kernel, Result};
 
 use super::verify::verify_after_changes;
 use super::{Chunks, OpenFiles, Resolver, is_stale};
 use crate::volume::cache::{CHUNK, Verdict};
 use crate::volume::handles::{Handle, Inode, Reading};
-use crate::volume::source::{Actor, Freshness, ReadMode, Traffic};
+use crate::volume::source::{Actor, Freshness, ReadMode, Traffic, VERSION_LOST};
 
 /// A read this large costs little more as a whole chunk, where that can be kept.
 const WORTH_A_CHUNK: u64 = CHUNK / 16;
@@ -140,11 +140,15 @@ impl Reads {
             || chunks.is_in_flight(object, touched.start)
             || reading.streams.lock().is_sequential(range.start);
         if !wants_chunks {
-            let bytes = chunks.fetch_range(actor, reading, range, None)?;
-            if is_held && chunks.is_idle() {
-                chunks.read_ahead(&actor.ahead(), reading, touched);
+            match chunks.fetch_range(actor, reading, range.clone(), None) {
+                // The shared cache may still have the whole chunks.
+                Err(Error::Os(VERSION_LOST)) => {}
+                Ok(bytes) if is_held && chunks.is_idle() => {
+                    chunks.read_ahead(&actor.ahead(), reading, touched);
+                    return Ok(bytes);
+                }
+                fetched => return fetched,
             }
-            return Ok(bytes);
         }
         chunks.read_ahead(actor, reading, touched.start + 1..touched.end);
         let piece = |(index, piece): (usize, Range<u64>)| {

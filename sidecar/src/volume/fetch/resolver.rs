@@ -15,7 +15,7 @@ use crate::volume::clock::Clock;
 use crate::volume::events::Events;
 use crate::volume::handles::{Handles, SourceFile, descriptor_share};
 use crate::volume::namespace::{Effects, Namespace, RequestStamp, Table};
-use crate::volume::source::{Actor, Client, Freshness, Source, Traffic, join, open_regular};
+use crate::volume::source::{Actor, Client, Freshness, FrozenName, Source, Traffic, join, open_regular};
 use crate::volume::version::Version;
 
 const MAX_BACKGROUND_THREADS: usize = 64;
@@ -120,6 +120,41 @@ impl Resolver {
         }
     }
 
+    /// What the frozen view has under this name, if there is a view.
+    pub fn frozen(&self, id: FileId) -> Option<FrozenName<'_>> {
+        let frozen = self.client.frozen.as_ref()?;
+        let path = self.names.read().path(id)?;
+        frozen.at(&path)
+    }
+
+    pub fn refuse_if_frozen(&self, id: FileId) -> Result<()> {
+        self.frozen(id).map_or(Ok(()), |_| Err(Errno::ROFS.into()))
+    }
+
+    /// As `record_frozen`. `None` if the name is not frozen.
+    pub fn renew_frozen(&self, id: FileId) -> Option<Result<Attr>> {
+        self.frozen(id).map(|name| self.record_frozen(id, name))
+    }
+
+    /// Takes a name's attributes from the view. They never change, but the rights that the source has granted end
+    /// with each renewal of the row. So a row that is still young is left alone.
+    pub fn record_frozen(&self, id: FileId, name: FrozenName) -> Result<Attr> {
+        let (attr, names) = (name.attr(), self.names.read());
+        if names.fresh_attr(id).is_some() && !names.is_ageing(id) {
+            return Ok(attr);
+        }
+        drop(names);
+        match self.cache.get(id) {
+            Some(copy) if copy.is_settled && name.has_version(copy.version()) => copy.renumber(attr.ino),
+            Some(copy) => self.cache.discard(id, &copy),
+            None => {}
+        }
+        self.write(|names| {
+            names.clear_public(id);
+            names.record(id, &attr, &names.stamp()).map(|()| attr)
+        })
+    }
+
     /// Runs `request` on the path of `id`, or of `child` in it. It runs again if the mount changed that path
     /// meanwhile, so it must change nothing itself.
     pub fn on_path<T>(
@@ -189,6 +224,9 @@ impl Resolver {
 
     /// Asks for the attributes, and records them.
     pub fn stat(&self, actor: &Actor, id: FileId) -> Result<Attr> {
+        if let Some(attr) = self.renew_frozen(id) {
+            return attr;
+        }
         let (attr, stamp) =
             self.on_node(actor, id, |source, path| source.stat_path(path, Freshness::AsShown))?;
         self.record(id, &attr, &stamp).map(|()| attr)
@@ -196,6 +234,9 @@ impl Resolver {
 
     /// Takes the attributes that the source gave, and lets go of a copy that they cannot vouch for.
     pub fn record(&self, id: FileId, attr: &Attr, stamp: &RequestStamp) -> Result<()> {
+        if let Some(renewed) = self.renew_frozen(id) {
+            return renewed.map(drop);
+        }
         let is_outdated = |copy: &Arc<Object>| !copy.is_settled || copy.version() != Version::of(attr);
         if let Some(copy) = self.cache.get(id).filter(is_outdated)
             && self.names.read().still_holds(id, stamp)

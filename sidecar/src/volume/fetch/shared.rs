@@ -6,6 +6,7 @@ use bytes::Bytes;
 use super::Resolver;
 use crate::shared_cache::{ChunkId, SharedCache};
 use crate::volume::cache::chunk_range;
+use crate::volume::source::FrozenName;
 use crate::volume::version::Version;
 
 #[derive(Clone, Copy)]
@@ -26,6 +27,10 @@ impl Shared {
     /// then may stand for more than one content.
     pub fn slot(self, path: &[u8], version: Version, index: usize) -> Option<Slot<'_>> {
         let (cache, range) = (self.cache?, chunk_range(version.size, index));
+        // A frozen file has the same entries as on a mount without the view.
+        let frozen = self.resolver.client.frozen.as_ref().and_then(|frozen| frozen.at(path));
+        let version =
+            frozen.filter(|name| name.has_version(version)).map_or(version, FrozenName::source_version);
         // Each machine invents its own inode numbers for some sources.
         let Version { size, mtime, ctime, ino } =
             version.for_next_mount(self.resolver.client.source.stand_in_ino().map(|_| 0));

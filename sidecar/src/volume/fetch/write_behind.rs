@@ -78,6 +78,8 @@ impl WriteBehind {
     pub fn row(&self, file: FileId, object: &Object) -> Option<Row> {
         let path = self.resolver.names.read().path(file)?;
         let row = self.resolver.cache.row(file, object, path)?;
-        Some(Row { version: row.version.for_next_mount(self.resolver.client.source.stand_in_ino()), ..row })
+        let frozen = self.resolver.frozen(file).filter(|name| name.has_version(row.version));
+        let version = frozen.map_or(row.version, |name| name.source_version());
+        Some(Row { version: version.for_next_mount(self.resolver.client.source.stand_in_ino()), ..row })
     }
 }

@@ -37,6 +37,7 @@ impl Attributes {
 
     /// Makes a change that leaves the file's bytes alone, and returns its new attributes. Hold the file's gate.
     fn change(&self, actor: &Actor, ino: Ino, change: Change) -> Result<Attr> {
+        self.fetch.refuse_if_frozen(id_of(ino))?;
         let (fetch, id, file) = (self.fetch, id_of(ino), self.source(actor, ino)?);
         let restamp = fetch.open_files.before_restamp(actor, id, file.clone());
         let attr = fetch.on_file(actor, &file, Traffic::Operation, |source, fd| {
@@ -78,6 +79,10 @@ impl Attributes {
     }
 
     pub fn xattr(&self, call: &Call, ino: Ino, name: Option<&[u8]>) -> Result<Vec<u8>> {
+        // `ls -l` asks these of every file, and the view does not hold them.
+        if !name.is_some_and(|name| name.starts_with(b"user.")) && self.fetch.frozen(id_of(ino)).is_some() {
+            return name.map_or(Ok(Vec::new()), |_| Err(Errno::NODATA.into()));
+        }
         let actor = self.fetch.actor(call)?;
         let value = self.source(&actor, ino).and_then(|file| {
             self.fetch.on_file(&actor, &file, Traffic::Operation, |_, fd| {

@@ -31,7 +31,7 @@ impl Listings {
         let is_readable = names.fresh_attr(dir).is_some_and(|(attr, _)| attr.mode & 0o444 == 0o444)
             || names.fresh_listing(dir).is_some();
         drop(names);
-        if is_readable && !fetch.client.users.acts_as_callers {
+        if !fetch.client.users.acts_as_callers && (is_readable || fetch.frozen(dir).is_some()) {
             return Ok(());
         }
         let actor = fetch.actor(call)?;

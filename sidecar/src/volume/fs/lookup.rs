@@ -68,7 +68,9 @@ impl Lookups {
         drop(names);
         let held = known.filter(|ino| self.held_until.get(ino) > Some(start + EXPIRY_SLACK)).map(id_of);
         fetch.rights.check_search(call, &actor, dir)?;
-        if let Some(id) = held.filter(|_| fetch.client.health.hang().is_none()) {
+        if let Some(id) =
+            held.filter(|&id| fetch.client.health.hang().is_none() && fetch.frozen(id).is_none())
+        {
             call.may_wait().map(|()| self.confirm(&actor, id))?;
         }
         loop {
@@ -226,10 +228,13 @@ impl Lookups {
     }
 
     pub fn link_target(&self, call: &Call, ino: Ino) -> Result<Bytes> {
-        let (fetch, names) = (self.fetch, self.fetch.names.read());
+        let (fetch, names) = (self.fetch.resolver(), self.fetch.names.read());
         let (id, fresh) =
             (names.resolve(ino)?, names.fresh_attr(id_of(ino)).map(|(attr, _)| Version::of(&attr)));
         drop(names);
+        if let Some(link) = fetch.frozen(id) {
+            return Ok(Bytes::from_static(link.entry.target));
+        }
         if let Some((_, target)) = self.link_targets.get(&id).filter(|(of, _)| Some(*of) == fresh) {
             return Ok(target);
         }

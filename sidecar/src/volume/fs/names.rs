@@ -47,6 +47,9 @@ impl Names {
         let dir = names.resolve(name.dir)?;
         let child = names.child(dir, &name.name);
         drop(names);
+        if self.fetch.frozen(dir).is_some_and(|dir| dir.child(&name.name).is_some()) {
+            return Err(Errno::ROFS.into());
+        }
         Ok(Place { dir, name: &name.name, located: self.fetch.locate(actor, dir)?.0, child })
     }
 
@@ -133,6 +136,8 @@ impl Names {
         let (fetch, actor) = (self.fetch, self.fetch.actor(call)?);
         let linked =
             if let NewNode::Link(ino) = *node { Some((ino, fetch.names.read().resolve(ino)?)) } else { None };
+        // A new link would move its ctime.
+        linked.map_or(Ok(()), |(_, id)| fetch.refuse_if_frozen(id))?;
         let (place, _gates) = (self.place(&actor, name)?, self.gates([linked.map(|(_, id)| id)]));
         let target =
             linked.map(|(_, id)| fetch.locate(&actor, id).map(|(target, _)| Arc::new(target))).transpose()?;

@@ -239,7 +239,10 @@ impl Opens {
         let inode = attached.map_err(|_| Errno::STALE)?;
         match source {
             Some(source) => inode.origin.keep(source),
-            None if is_partial => fetch.chunks.open_ahead(actor, inode.origin.clone()),
+            // A frozen file may come from the shared tier alone.
+            None if is_partial && fetch.frozen(file).is_none() => {
+                fetch.chunks.open_ahead(actor, inode.origin.clone())
+            }
             None => {}
         }
         if ino != named_ino || inode.reading().is_none() {

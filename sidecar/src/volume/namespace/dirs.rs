@@ -51,7 +51,7 @@ pub enum Absence {
 
 /// `.snapshot`, `.zfs`, `.snap`, `.ckpt`, `.lustre` and their like are too many to list, so every dot name
 /// counts. A name beyond ASCII may match another spelling of itself.
-fn may_be_unlisted(name: &[u8]) -> bool {
+pub fn may_be_unlisted(name: &[u8]) -> bool {
     let starts_with =
         |hidden: &&[u8]| name.get(..hidden.len()).is_some_and(|n| n.eq_ignore_ascii_case(hidden));
     let is_apple_double = name.starts_with(b"._");

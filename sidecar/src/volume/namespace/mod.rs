@@ -22,7 +22,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 
 pub use attrs::is_linked;
 pub use changes::{RequestStamp, Subject};
-pub use dirs::{Absence, Listing};
+pub use dirs::{Absence, Listing, may_be_unlisted};
 pub use table::{Effects, Table, id_of, kind_of, without_epoch};
 
 use crate::lock_times::timed;

@@ -357,6 +357,10 @@ impl Table {
         }
     }
 
+    pub fn clear_public(&mut self, dir: FileId) {
+        self.flags.get_mut(dir.index()).into_iter().for_each(|flags| *flags &= !PUBLIC);
+    }
+
     /// The latest attributes, however old. Their `ino` is the source's.
     pub fn attr(&self, id: FileId) -> Option<Attr> {
         self.node(id)?.attr(&self.classes)
@@ -374,7 +378,8 @@ impl Table {
         self.clock.remaining(checked).filter(|_| checked > self.remounted)
     }
 
-    fn checked(&self, id: FileId) -> Tick {
+    /// When the attributes were last known to hold.
+    pub fn checked(&self, id: FileId) -> Tick {
         self.node(id).map_or(Tick::NEVER, |node| node.checked)
     }
 

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use foreread_fuse_shim::Attr;
 use rustix::fs::{Access, AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::io::{Errno, Result};
 
@@ -31,9 +32,8 @@ fn try_out(fd: &OwnedFd, right: Access, user: &Credentials) -> Result<()> {
             open_regular(open, OFlags::RDONLY).map(drop)
         }
         _ => {
-            let is_member = stat.st_gid == user.gid || user.groups.contains(&stat.st_gid);
-            let shift = if stat.st_uid == user.uid { 6 } else { 3 * u32::from(is_member) };
-            if (stat.st_mode >> shift) & right.bits() == right.bits() { Ok(()) } else { Err(Errno::ACCESS) }
+            let attr = Attr { mode: stat.st_mode, uid: stat.st_uid, gid: stat.st_gid, ..Attr::default() };
+            if user.mode_allows(&attr, right) { Ok(()) } else { Err(Errno::ACCESS) }
         }
     }
 }

@@ -8,6 +8,7 @@ use foreread_fuse_shim::Errno;
 use parking_lot::{Condvar, Mutex};
 use rustix::io::Result;
 
+use super::frozen::{Frozen, Guarded};
 use super::health::{Health, Vitals, is_failure};
 use super::throttle::Throttle;
 use super::users::Users;
@@ -23,6 +24,7 @@ const DESCRIPTOR_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Client {
     pub source: Arc<dyn Source>,
+    pub frozen: Option<Frozen>,
     pub users: Users,
     pub throttle: Throttle,
     pub health: Health,
@@ -32,9 +34,15 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn new(source: Arc<dyn Source>, config: &Config, counters: Arc<Counters>) -> Client {
+    pub fn new(
+        source: Arc<dyn Source>,
+        frozen: Option<Frozen>,
+        config: &Config,
+        counters: Arc<Counters>,
+    ) -> Client {
         Client {
             source,
+            frozen,
             users: Users::new(config.allow_other && rustix::process::geteuid().is_root()),
             throttle: Throttle::new(&config.limits),
             health: Health::default(),
@@ -53,7 +61,7 @@ impl Client {
         vitals
     }
 
-    /// `path` only selects the limits that apply. Call it with no lock held.
+    /// `path` selects the limits that apply, and what is frozen there. Call it with no lock held.
     pub fn run<T>(
         &self,
         actor: &Actor,
@@ -66,10 +74,13 @@ impl Client {
             Traffic::Read(bytes) => Some(self.throttle.begin_read(actor, path, bytes)),
             _ => None,
         };
+        let frozen = self.frozen.as_ref().and_then(|frozen| frozen.at(path));
+        let guarded = frozen.map(|name| Guarded { source: &*self.source, name, path });
+        let source = guarded.as_ref().map_or(&*self.source, |guarded| guarded);
         let (start, (waiters, ended)) = (Instant::now(), &self.request_ended);
         let result = loop {
             let watched = self.health.watchdog.watch();
-            let result = self.users.acting_as(&actor.user, || request(&*self.source));
+            let result = self.users.acting_as(&actor.user, || request(source));
             drop(watched);
             if !matches!(result, Err(Errno::MFILE)) || start.elapsed() > DESCRIPTOR_PATIENCE {
                 break result;

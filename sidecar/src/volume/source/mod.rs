@@ -5,6 +5,7 @@ mod change;
 mod client;
 #[cfg(test)]
 pub mod fake;
+mod frozen;
 mod health;
 mod posix;
 mod reads;
@@ -23,6 +24,7 @@ use rustix::io::Result;
 pub use access::check_access;
 pub use change::{Change, create};
 pub use client::Client;
+pub use frozen::{Frozen, FrozenName, VERSION_LOST};
 pub use health::is_failure;
 pub use posix::{Posix, join, path_to};
 pub use reads::{ONE_REQUEST, ReadMode, read_at};

@@ -9,13 +9,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use foreread_fuse_shim::{Attr, Errno, FileType, Nanos};
+use foreread_fuse_shim::{Attr, Errno, FileType};
 use parking_lot::RwLock;
-use rustix::fs::{AtFlags, Mode, OFlags, RawDir, ResolveFlags, StatxFlags, StatxTimestamp};
+use rustix::fs::{AtFlags, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
 use rustix::io::Result;
 
 use super::{Change, Freshness, ReadMode, Source};
 use crate::mount_table::{MountEntry, MountTable};
+use crate::stat::{attr_of, device_of};
 
 /// The most that the kernel's FUSE client asks for at once.
 const LISTING_BUFFER_BYTES: usize = 128 << 10;
@@ -115,23 +116,7 @@ impl Source for Posix {
             Freshness::FromServer => (AtFlags::STATX_FORCE_SYNC, all_but_atime),
         };
         let stat = rustix::fs::statx(fd, "", flags | AtFlags::EMPTY_PATH, wanted)?;
-        // A snapshot is a device of its own, with the same inode numbers. The root's device is left out,
-        // as its number changes from one mount to the next.
-        let device = Some(device_of(&stat)).filter(|&device| device != self.root_device.load(Relaxed));
-        let (major, minor) = (stat.stx_rdev_major, stat.stx_rdev_minor);
-        Ok(Attr {
-            ino: stat.stx_ino ^ device.map_or(0, |device| xxhash_rust::xxh3::xxh3_64(&device.to_le_bytes())),
-            size: stat.stx_size,
-            blocks: stat.stx_blocks,
-            atime: nanos(stat.stx_atime),
-            mtime: nanos(stat.stx_mtime),
-            ctime: nanos(stat.stx_ctime),
-            mode: stat.stx_mode.into(),
-            nlink: stat.stx_nlink,
-            uid: stat.stx_uid,
-            gid: stat.stx_gid,
-            rdev: (minor & 0xff) | (major << 8) | ((minor & !0xff) << 12),
-        })
+        Ok(attr_of(&stat, self.root_device.load(Relaxed)))
     }
 
     fn read(&self, fd: &OwnedFd, range: Range<u64>, mode: ReadMode) -> Result<Bytes> {
@@ -214,14 +199,6 @@ pub fn path_to(fd: &OwnedFd) -> String {
 
 pub fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
     if dir.is_empty() { name.to_vec() } else { [dir, b"/", name].concat() }
-}
-
-fn device_of(stat: &rustix::fs::Statx) -> u64 {
-    rustix::fs::makedev(stat.stx_dev_major, stat.stx_dev_minor)
-}
-
-fn nanos(time: StatxTimestamp) -> Nanos {
-    time.tv_sec.saturating_mul(1_000_000_000).saturating_add(time.tv_nsec.into())
 }
 
 fn open_beneath(root: &OwnedFd, path: &[u8], flags: OFlags) -> Result<OwnedFd> {

@@ -6,10 +6,11 @@ use std::ffi::CString;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foreread_fuse_shim::{Call, Errno, Result};
+use foreread_fuse_shim::{Attr, Call, Errno, Result};
 use foreread_predictor::UserId;
 use lru::LruCache;
 use parking_lot::Mutex;
+use rustix::fs::Access;
 use rustix::process::{Gid, Uid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 use serde::{Deserialize, Serialize};
@@ -29,7 +30,7 @@ const DATABASE_GROUPS_LIFE: Duration = Duration::from_secs(60);
 pub struct Credentials {
     pub uid: u32,
     pub gid: u32,
-    pub(super) groups: Vec<u32>,
+    groups: Vec<u32>,
 }
 
 pub struct User {
@@ -50,6 +51,15 @@ struct Known {
     by_id: Vec<Arc<User>>,
     by_credentials: HashMap<Credentials, Arc<User>>,
     by_thread: LruCache<(u32, u32, u32), (Instant, Arc<User>)>,
+}
+
+impl Credentials {
+    /// It knows nothing of ACLs, or of what root may do.
+    pub fn mode_allows(&self, attr: &Attr, wanted: Access) -> bool {
+        let is_member = attr.gid == self.gid || self.groups.contains(&attr.gid);
+        let shift = if attr.uid == self.uid { 6 } else { 3 * u32::from(is_member) };
+        (attr.mode >> shift) & wanted.bits() == wanted.bits()
+    }
 }
 
 impl User {

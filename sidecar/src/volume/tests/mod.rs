@@ -74,6 +74,7 @@ impl Bench {
         let inherited = Inheritance {
             name_journal,
             handle_journal,
+            frozen: None,
             fd_store: [ends.0.into(), ends.1.into()],
             restarts: 0,
         };
