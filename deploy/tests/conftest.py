@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from support import BINARY, DEPLOY, FILES, WORK, content, run
 
+# These tests are slow, and run only when they are named.
+collect_ignore = ["cluster"]
+
 CONTAINERS_CONF = f"""
 [containers]
 default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]

@@ -6,6 +6,7 @@ import tomllib
 
 import kubernetes_validate
 import pytest
+import yaml
 from support import DEPLOY, ROOT, manifests, run
 
 MANIFESTS = sorted(file.name for file in (DEPLOY / "kubernetes").iterdir())
@@ -34,12 +35,16 @@ def test_a_file_fits_its_schema(schema, file):
 
 
 def test_the_scripts_pass_shellcheck():
-    run("shellcheck", *(DEPLOY / name for name in ("mount.foreread", "pack", "slurm.sbatch", "tests/run")))
+    scripts = "mount.foreread pack slurm.sbatch tests/run tests/cluster/init tests/cluster/install"
+    run("shellcheck", *(DEPLOY / name for name in scripts.split()))
 
 
 def test_versions_follow_the_workspace():
     package = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]
     files = [DEPLOY / "Dockerfile", DEPLOY / "compose.yaml", ROOT / ".github/workflows/release.yml"]
+    files.append(DEPLOY / "helm/foreread/values.yaml")
+    chart = yaml.safe_load((DEPLOY / "helm/foreread/Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == package["version"]
     text = "".join(file.read_text() for file in [*files, *(DEPLOY / "kubernetes").iterdir()])
     assert set(re.findall(r"foreread:([\d.]+)", text)) == {package["version"]}
     assert set(re.findall(r'rust(?::|-toolchain: ")(\d+\.\d+)', text)) == {package["rust-version"]}
