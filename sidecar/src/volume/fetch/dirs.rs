@@ -121,10 +121,14 @@ impl Dirs {
 
     fn add_frozen(&self, dir: FileId, name: &[u8], frozen: FrozenName) -> Result<(FileId, Attr)> {
         let resolver = self.resolver;
-        let id = resolver.write(|names| names.add(dir, name, kind_of(frozen.entry.file_type())))?;
-        let attr = resolver.record_frozen(id, frozen)?;
-        resolver.trim_if_due();
-        Ok((id, attr))
+        loop {
+            let id = resolver.write(|names| names.add(dir, name, kind_of(frozen.entry.file_type())))?;
+            // It fails only if a trim has dropped the name in between.
+            if let Ok(attr) = resolver.record_frozen(id, frozen) {
+                resolver.trim_if_due();
+                return Ok((id, attr));
+            }
+        }
     }
 
     /// As `is_known_absent`, in a frozen directory, whose listing says nothing of what the source holds now.

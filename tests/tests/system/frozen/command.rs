@@ -60,6 +60,19 @@ fn a_view_may_lie_in_its_own_dataset() {
 }
 
 #[test]
+fn a_running_mount_is_neither_frozen_nor_given_a_view() {
+    let site = Site::local();
+    site.put("file", b"bytes");
+    let (view, _mount) = (freeze(&site), site.mount(&[]));
+    let frozen = run(foreread().arg("freeze").arg(&site.mountpoint).arg("--output").arg(&view));
+    assert_refused(frozen, "is in a foreread mount");
+    let job =
+        run(foreread().arg("run").arg(&site.mountpoint).arg("--frozen").arg(&view).args(["--", "true"]));
+    let complaint = String::from_utf8_lossy(&job.stderr);
+    assert!(!job.status.success() && complaint.contains("--frozen would have no effect"), "{complaint}");
+}
+
+#[test]
 fn a_failed_freeze_leaves_the_output_as_it_was() {
     let site = Site::slow(Behaviour::default());
     site.put("file", b"bytes");
