@@ -14,6 +14,7 @@ mod replay;
 mod report;
 mod results;
 mod scenario;
+mod shared_cache;
 mod table;
 mod tune;
 
@@ -27,6 +28,7 @@ pub use policy::Policy;
 pub use replay::{Setup, replay};
 pub use results::{Epoch, Run, Stream};
 pub use scenario::{CacheSize, Scenario};
+pub use shared_cache::SharedCache;
 
 /// Replays a trace with foreread's predictor, as `foreread sim TRACE --policy foreread` does: with the cache
 /// that it was recorded with, or one a tenth the size of the dataset. [`Scenario`] gives more control.

@@ -10,6 +10,9 @@ pub struct Run {
     pub policy: Policy,
     pub cache_bytes: u64,
     pub nodes: u32,
+    /// The size of the cache that all nodes share, or 0 with none.
+    pub shared_cache_bytes: u64,
+    pub frozen: bool,
     /// Opens before training, such as a scan of the labels.
     pub setup: Option<Epoch>,
     pub epochs: Vec<Epoch>,
@@ -36,6 +39,10 @@ pub struct Epoch {
     pub nas_bytes: u64,
     /// The share of the NAS's bandwidth in use, by all nodes.
     pub nas_busy: f64,
+    /// Lookups, opens, reads, checks and listings.
+    pub nas_calls: u64,
+    /// Read from the shared cache.
+    pub shared_bytes: u64,
     pub ssd_bytes: u64,
     /// Core time spent on seed searches.
     pub search_seconds: f64,

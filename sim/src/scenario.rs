@@ -11,7 +11,7 @@ use foreread_proto::units::{format_size, parse_size};
 
 use crate::nas::Observed;
 use crate::recording::Recording;
-use crate::{Description, Job, Policy, Run, Setup, Timing, counted, replay, shown};
+use crate::{Description, Job, Policy, Run, Setup, SharedCache, Timing, counted, replay, shown};
 
 /// The defaults of `foreread mount`.
 const MEMORY: u64 = 256 << 20;
@@ -93,6 +93,8 @@ impl Scenario {
         };
         let setup = Setup {
             nas: observed.or_default(),
+            shared_cache: SharedCache::default(),
+            frozen: false,
             settings,
             search_cores: SEARCH_CORES,
             cold: false,
@@ -117,7 +119,7 @@ impl Scenario {
             assumptions.iter().filter(|(is_assumed, _)| *is_assumed).map(|&(_, flag)| flag).collect();
         let remark =
             if flags.is_empty() { String::new() } else { format!(" (assumed: {})", flags.join(", ")) };
-        vec![
+        let mut facts = vec![
             (
                 "Dataset",
                 format!("{}, {}", counted(job.dataset_files, "file"), format_size(job.dataset_bytes)),
@@ -127,11 +129,17 @@ impl Scenario {
             (
                 "Sidecar",
                 format!(
-                    "{} of RAM, {} for searches",
+                    "{} of RAM, {} for searches{}",
                     format_size(setup.settings.memory_bytes),
-                    counted(setup.search_cores.into(), "core")
+                    counted(setup.search_cores.into(), "core"),
+                    if setup.frozen { "; the dataset is frozen" } else { "" }
                 ),
             ),
-        ]
+        ];
+        if setup.shared_cache.bytes > 0 {
+            let whole = format_size(SharedCache::size_for(job));
+            facts.push(("Shared", format!("{}; {whole} holds the dataset", setup.shared_cache)));
+        }
+        facts
     }
 }

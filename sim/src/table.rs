@@ -7,9 +7,10 @@ use foreread_proto::units::{format_count, format_duration, format_size};
 
 use crate::{Epoch, Policy, Run, Stream};
 
-pub const COLUMNS: [&str; 12] = [
+pub const COLUMNS: [&str; 16] = [
     "nodes",
     "cache",
+    "shared",
     "policy",
     "epoch",
     "time",
@@ -20,6 +21,9 @@ pub const COLUMNS: [&str; 12] = [
     "NAS read",
     "link",
     "SSD written",
+    "shared read",
+    "NAS total",
+    "NAS calls",
 ];
 
 pub fn seconds(seconds: f64) -> String {
@@ -36,6 +40,7 @@ pub fn rows(run: &Run) -> Vec<Vec<String>> {
         vec![
             format_count(run.nodes.into()),
             if run.policy == Policy::None { "-".into() } else { format_size(run.cache_bytes) },
+            if run.shared_cache_bytes == 0 { "-".into() } else { format_size(run.shared_cache_bytes) },
             run.policy.name().into(),
             name,
             seconds(epoch.seconds),
@@ -46,17 +51,33 @@ pub fn rows(run: &Run) -> Vec<Vec<String>> {
             format_size(epoch.nas_bytes),
             percent(epoch.nas_busy),
             format_size(epoch.ssd_bytes),
+            format_size(epoch.shared_bytes),
+            format_size(epoch.nas_bytes.saturating_mul(run.nodes.into())),
+            format_count(epoch.nas_calls.saturating_mul(run.nodes.into())),
         ]
     };
     let epochs = run.epochs.iter().zip(1..).map(|(epoch, number): (_, u32)| row(number.to_string(), epoch));
     run.setup.iter().map(|setup| row("set-up".into(), setup)).chain(epochs).collect()
 }
 
-/// The header and the rows of all runs. The column of nodes is left out where there is only one.
+/// Whether the column says anything of these runs.
+pub fn shows(column: &str, runs: &[Run]) -> bool {
+    runs.iter().any(|run| match column {
+        "nodes" | "NAS total" => run.nodes > 1,
+        "shared" | "shared read" => run.shared_cache_bytes > 0,
+        "NAS calls" => run.nodes > 1 || run.shared_cache_bytes > 0 || run.frozen,
+        _ => true,
+    })
+}
+
+/// The header and the rows of all runs.
 pub fn of_runs(runs: &[Run]) -> Vec<Vec<String>> {
-    let skip = usize::from(runs.iter().all(|run| run.nodes == 1));
+    let shown = COLUMNS.map(|column| shows(column, runs));
+    let cells = |row: Vec<String>| {
+        row.into_iter().zip(shown).filter_map(|(cell, is_shown)| is_shown.then_some(cell)).collect()
+    };
     let header = COLUMNS.map(String::from).to_vec();
-    [header].into_iter().chain(runs.iter().flat_map(rows)).map(|row| row[skip..].to_vec()).collect()
+    [header].into_iter().chain(runs.iter().flat_map(rows)).map(cells).collect()
 }
 
 pub fn lock_on(stream: &Stream) -> String {
@@ -88,7 +109,11 @@ pub fn write_streams(out: &mut dyn Write, run: &Run, with_history: bool) -> io::
     } else {
         String::new()
     };
-    writeln!(out, "\nforeread with {}{nodes}:", format_size(run.cache_bytes))?;
+    let shared = match run.shared_cache_bytes {
+        0 => String::new(),
+        bytes => format!(", and {} shared", format_size(bytes)),
+    };
+    writeln!(out, "\nforeread with {}{nodes}{shared}:", format_size(run.cache_bytes))?;
     if run.streams.is_empty() {
         writeln!(out, "  saw no dataset being read")?;
     }

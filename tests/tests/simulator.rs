@@ -54,6 +54,28 @@ fn json_has_a_run_for_each_policy_and_size_and_never_varies() {
 }
 
 #[test]
+fn each_count_of_nodes_is_run_without_and_with_the_shared_cache() {
+    let site = Site::local();
+    let words = "sim --files 4000 --epochs 2 --nodes 2,8 --simulated-nodes 1 --memory 8MiB --policy foreread,none \
+                 --shared-cache-size 1GiB --frozen";
+    let document = json(&site, &format!("{words} --json"));
+    let runs = document["runs"].as_array().unwrap();
+    let sizes: Vec<_> = runs.iter().map(|run| &run["shared_cache_bytes"]).collect();
+    assert_eq!(sizes, [0, 1 << 30, 0].repeat(2));
+    let calls = |run: usize| runs[run]["epochs"][1]["nas_calls"].as_u64().unwrap();
+    assert!(calls(4) * 50 < calls(3) && calls(5) == 1500, "{document}");
+    let needed = document["shared_cache"]["bytes_for_dataset"].as_f64().unwrap();
+    assert!((1.0..1.3).contains(&(needed / (4000.0 * 110e3))), "{needed}");
+
+    let table = succeed(&mut command(&site, &format!("{words} --report page.html")));
+    let page = fs::read_to_string(site.scratch("page.html")).unwrap();
+    for column in ["shared read", "NAS total", "NAS calls"] {
+        assert!(table.contains(column), "{table}");
+        assert!(page.contains(&format!("<th>{column}</th>")) && page.contains(&format!("<dt>{column}</dt>")));
+    }
+}
+
+#[test]
 fn names_stay_text_in_the_report_the_terminal_and_exports() {
     let site = imported();
     let table = succeed(&mut command(&site, "sim job.trace --report page.html"));
@@ -161,6 +183,9 @@ fn mistakes_are_refused_and_overwrite_nothing() {
         ("sim job.trace --config size.toml", "size.toml: line 2"),
         ("sim job.trace --report job.trace", "is not a report"),
         ("sim --files 4G", "past the limit"),
+        ("sim --shared-cache-size half", "write it like 200GiB or 10%"),
+        ("sim --shared-cache-bandwidth 1GB/s", "--shared-cache-size"),
+        ("sim --shared-cache-size 50% --policy lru", "add it to --policy"),
         ("tune job.trace -o job", "is not a file that tune wrote"),
         ("trace import job -o job", "is not an imported trace"),
         ("trace import bad.csv -o job.trace", "bad.csv: line 3: \"soon\" is not a time"),

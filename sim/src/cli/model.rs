@@ -67,7 +67,7 @@ pub struct ModelArgs {
 #[derive(Clone, Copy, Debug)]
 struct Ttl(Option<Duration>);
 
-fn short_time(text: &str) -> anyhow::Result<Duration> {
+pub fn short_time(text: &str) -> anyhow::Result<Duration> {
     let time = parse_duration(text)?;
     ensure!(time <= Duration::from_secs(3600), "it is past the limit of 1h");
     Ok(time)

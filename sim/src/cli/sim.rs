@@ -4,18 +4,20 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use anyhow::ensure;
 use clap::value_parser;
-use foreread_proto::units::{format_count, format_rate, parse_size};
+use foreread_proto::units::{format_count, format_rate, parse_rate, parse_size};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::model::ModelArgs;
+use super::model::{ModelArgs, short_time};
 use super::output::{Output, print};
 use crate::replay::replay_with_progress;
-use crate::{CacheSize, Description, Loader, Policy, Run, Scenario, table};
+use crate::{CacheSize, Description, Loader, Policy, Run, Scenario, SharedCache, table};
 use crate::{report, shown};
 
 const MADE_UP: &str = "A made-up job, in place of a trace";
+const SHARED: &str = "The shared cache";
 /// A replay that takes longer shows a bar.
 const PATIENCE: Duration = Duration::from_secs(1);
 const BAR_STEPS: u64 = 1000;
@@ -44,6 +46,24 @@ pub struct SimArgs {
     made_up: MadeUpArgs,
     #[command(flatten)]
     model: ModelArgs,
+    #[command(flatten)]
+    shared: SharedArgs,
+}
+
+#[derive(Debug, clap::Args)]
+struct SharedArgs {
+    /// Also run foreread with a cache of each size that all nodes share: Valkey's maxmemory, over all shards
+    #[arg(long, help_heading = SHARED, value_name = "SIZES", value_delimiter = ',')]
+    shared_cache_size: Vec<CacheSize>,
+    /// The time of one request [default: 0.5ms]
+    #[arg(long, help_heading = SHARED, value_name = "TIME", value_parser = short_time, requires = "shared_cache_size")]
+    shared_cache_round_trip: Option<Duration>,
+    /// Shared by all nodes [default: 10Gbit/s for each node]
+    #[arg(long, help_heading = SHARED, value_name = "RATE", value_parser = parse_rate, requires = "shared_cache_size")]
+    shared_cache_bandwidth: Option<u64>,
+    /// As for mount --frozen: no listing, no check, and no NAS call for a file that the shared cache has
+    #[arg(long, help_heading = SHARED)]
+    frozen: bool,
 }
 
 #[derive(Debug, clap::Args)]
@@ -96,6 +116,10 @@ impl SimArgs {
             None => self.model.apply(Scenario::generate(&description, &self.model.timing())?)?,
         };
         scenario.setup.explain_every = self.explain.then_some(Duration::from_millis(500));
+        scenario.setup.frozen = self.shared.frozen;
+        let SharedCache { round_trip, bandwidth, .. } = &mut scenario.setup.shared_cache;
+        *round_trip = self.shared.shared_cache_round_trip.unwrap_or(*round_trip);
+        *bandwidth = self.shared.shared_cache_bandwidth;
         Ok(scenario)
     }
 
@@ -106,8 +130,19 @@ impl SimArgs {
         }
     }
 
+    /// The first is always 0, so that each can be compared with none.
+    fn shared_cache_sizes(&self, scenario: &Scenario) -> Vec<u64> {
+        let sizes = self.shared.shared_cache_size.iter().map(|size| size.bytes(&scenario.job));
+        [0].into_iter().chain(sizes.filter(|&bytes| bytes > 0)).collect()
+    }
+
     pub fn run(self) -> anyhow::Result<()> {
         let policies = if self.policy.is_empty() { &Policy::ALL[..] } else { &self.policy };
+        ensure!(
+            policies.contains(&Policy::Foreread)
+                || (self.shared.shared_cache_size.is_empty() && !self.shared.frozen),
+            "only the policy foreread has a shared cache or a frozen view; add it to --policy"
+        );
         let is_report = |start: &[u8]| start.starts_with(report::START.as_bytes());
         let output =
             self.report.as_ref().map(|path| Output::create(path, "a report", is_report)).transpose()?;
@@ -120,13 +155,19 @@ impl SimArgs {
             for bytes in self.cache_sizes(scenario) {
                 scenario.setup.settings.disk_bytes = bytes;
                 for &policy in policies {
-                    let run = match policy {
+                    match policy {
                         Policy::None => {
-                            uncached.get_or_insert_with(|| run_with_bar(scenario, policy)).clone()
+                            let run = uncached.get_or_insert_with(|| run_with_bar(scenario, policy));
+                            runs.push(Run { cache_bytes: bytes, ..run.clone() });
                         }
-                        _ => run_with_bar(scenario, policy),
-                    };
-                    runs.push(Run { cache_bytes: bytes, ..run });
+                        Policy::Foreread => {
+                            for shared_bytes in self.shared_cache_sizes(scenario) {
+                                scenario.setup.shared_cache.bytes = shared_bytes;
+                                runs.push(run_with_bar(scenario, policy));
+                            }
+                        }
+                        _ => runs.push(run_with_bar(scenario, policy)),
+                    }
                 }
             }
         }
@@ -189,6 +230,11 @@ fn write_json(out: &mut dyn Write, scenario: &Scenario, runs: &[Run]) -> io::Res
         "dataset": { "files": job.dataset_files, "bytes": job.dataset_bytes },
         "job": job.summary,
         "nas": { "round_trip_seconds": setup.nas.round_trip.as_secs_f64(), "bytes_per_second": setup.nas.bandwidth },
+        "shared_cache": (setup.shared_cache.bytes > 0).then(|| json!({
+            "round_trip_seconds": setup.shared_cache.round_trip.as_secs_f64(),
+            "bytes_per_second": setup.shared_cache.bandwidth,
+            "bytes_for_dataset": SharedCache::size_for(job),
+        })),
         "memory_bytes": setup.settings.memory_bytes,
         "warnings": job.warnings,
         "runs": runs,

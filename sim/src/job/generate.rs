@@ -1,6 +1,7 @@
 //! Makes up a job from a description: an `ImageFolder` dataset, read in the order of a known loader.
 
 use anyhow::ensure;
+use fixedbitset::FixedBitSet;
 use foreread_predictor::order::Order;
 use foreread_predictor::{Event, FileId, Kind, ListedEntry, Reader, UserId, disk_cost};
 use foreread_proto::units::format_count;
@@ -149,7 +150,14 @@ impl Description {
                     (0..order.len().div_ceil(world as usize)).map(|turn| turn * world as usize + rank);
                 positions.map(|at| FileId(first_file + order[at % order.len()])).collect()
             };
-            deal.add_epoch(&mut job, &(0..nodes * ranks_on_a_node).map(share).collect::<Vec<_>>());
+            let shares: Vec<Vec<FileId>> = (0..nodes * ranks_on_a_node).map(share).collect();
+            if epoch == 0 {
+                let mut is_here = FixedBitSet::with_capacity(job.sizes.len());
+                is_here.extend(shares.iter().flatten().map(|file| file.index()));
+                let files = order.iter().map(|&index| FileId(first_file + index));
+                job.read_elsewhere = files.filter(|file| !is_here.contains(file.index())).collect();
+            }
+            deal.add_epoch(&mut job, &shares);
         }
         job.summary =
             format!("{} on each node, each with {}", counted(ranks_on_a_node.into(), "rank"), deal.summary());

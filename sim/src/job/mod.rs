@@ -108,6 +108,8 @@ pub struct Job {
     /// The nodes that are simulated, and all that they stand for.
     pub nodes: u32,
     pub all_nodes: u32,
+    /// What the nodes that are not simulated read in the first epoch, in order. It fills a shared cache.
+    pub read_elsewhere: Vec<FileId>,
     /// The job's shape and pace, in words.
     pub summary: String,
     pub warnings: Vec<String>,

@@ -5,7 +5,9 @@ mod lru;
 mod never_replace;
 mod oracle;
 
-use foreread_predictor::{Action, Driver, Event, FileId, Outcome, Placement, Step, Tier, Time, Victims};
+use foreread_predictor::{
+    Action, Driver, Event, FileId, Outcome, Placement, Settings, Step, Tier, Time, Victims,
+};
 use serde::Serialize;
 
 use crate::Setup;
@@ -51,7 +53,13 @@ impl Policy {
     pub(crate) fn start<'a>(self, job: &'a Job, node: u32, setup: &Setup) -> Box<dyn Cache + 'a> {
         let settings = &setup.settings;
         match self {
-            Policy::Foreread => Box::new(Driver::new(settings, setup.search_cores as usize)),
+            Policy::Foreread => {
+                let metadata_ttl = settings.metadata_ttl.filter(|_| !setup.frozen);
+                Box::new(Driver::new(
+                    &Settings { metadata_ttl, ..settings.clone() },
+                    setup.search_cores as usize,
+                ))
+            }
             Policy::None => Box::new(never_replace::NeverReplace::new(0)),
             Policy::Lru => Box::new(lru::Lru::new(settings.disk_bytes)),
             Policy::NeverReplace => Box::new(never_replace::NeverReplace::new(settings.disk_bytes)),

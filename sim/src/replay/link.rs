@@ -1,13 +1,15 @@
 //! The NAS in motion: requests wait for a slot, readers' first, and their bytes take turns on the link.
+//! The shared cache has a link of its own.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use foreread_predictor::{Action, FileId};
 use slab::Slab;
 
 use super::{Clock, Timer};
 use crate::job::Job;
-use crate::{Micros, Nas, micros};
+use crate::{Micros, Setup, micros};
 
 /// The rsize of most NFS mounts. A reader with no read-ahead pays a round trip for each.
 pub const READ_SIZE: u64 = 1 << 20;
@@ -29,33 +31,45 @@ pub struct Request {
     /// When it was made. As on a real mount, a wait for a slot is part of its time.
     pub started: Micros,
     pub unsent: u64,
+    /// Its bytes come from the shared cache.
+    pub is_shared: bool,
+}
+
+pub struct Wire {
+    pub round_trip: Micros,
+    /// The simulated nodes' share of the bandwidth.
+    pub bytes_per_micro: f64,
+    busy_until: f64,
 }
 
 pub struct Link {
     pub requests: Slab<Request>,
-    pub round_trip: Micros,
-    /// The simulated nodes' share of the bandwidth.
-    pub bytes_per_micro: f64,
+    pub nas: Wire,
+    pub shared: Wire,
     free_slots: u32,
     demands: VecDeque<u32>,
     prefetches: VecDeque<u32>,
-    busy_until: f64,
 }
 
 impl Link {
-    pub fn new(nas: &Nas, job: &Job) -> Link {
+    pub fn new(setup: &Setup, job: &Job) -> Link {
+        let Setup { nas, shared_cache, .. } = setup;
         let share = f64::from(job.nodes) / f64::from(job.all_nodes);
         let slots = nas
             .concurrency
             .map_or(SLOTS_FOR_A_NODE * job.nodes, |all| (f64::from(all) * share).round() as u32);
+        let wire = |round_trip: Duration, bandwidth: u64| Wire {
+            round_trip: micros(round_trip),
+            bytes_per_micro: bandwidth as f64 * share / 1e6,
+            busy_until: 0.0,
+        };
         Link {
             requests: Slab::new(),
-            round_trip: micros(nas.round_trip),
-            bytes_per_micro: nas.bandwidth as f64 * share / 1e6,
+            nas: wire(nas.round_trip, nas.bandwidth),
+            shared: wire(shared_cache.round_trip, shared_cache.bandwidth_for(job.all_nodes)),
             free_slots: slots.max(1),
             demands: VecDeque::new(),
             prefetches: VecDeque::new(),
-            busy_until: 0.0,
         }
     }
 
@@ -73,7 +87,7 @@ impl Link {
         {
             self.free_slots -= 1;
             let request = &self.requests[id as usize];
-            clock.after(request.trips.saturating_mul(self.round_trip), Timer::Opened { request: id });
+            clock.after(request.trips.saturating_mul(self.nas.round_trip), Timer::Opened { request: id });
         }
     }
 
@@ -82,10 +96,11 @@ impl Link {
         let request = &mut self.requests[id as usize];
         let chunk = request.unsent.min((request.bytes / 64).max(READ_SIZE));
         request.unsent -= chunk;
-        self.busy_until = self.busy_until.max(clock.now as f64) + chunk as f64 / self.bytes_per_micro;
-        let sent = (self.busy_until as Micros).saturating_sub(clock.now);
+        let wire = if request.is_shared { &mut self.shared } else { &mut self.nas };
+        wire.busy_until = wire.busy_until.max(clock.now as f64) + chunk as f64 / wire.bytes_per_micro;
+        let sent = (wire.busy_until as Micros).saturating_sub(clock.now);
         match request.unsent {
-            0 => clock.after(sent.saturating_add(self.round_trip), Timer::Received { request: id }),
+            0 => clock.after(sent.saturating_add(wire.round_trip), Timer::Received { request: id }),
             _ => clock.after(sent, Timer::ChunkSent { request: id }),
         }
     }

@@ -129,7 +129,7 @@ impl Replay<'_> {
         let open = self.job.opens[worker.position as usize];
         let mut work = Micros::from(open.work);
         if self.policy.reads_ahead() && self.size(id % self.job.nodes, open.file) >= STREAMED_BYTES {
-            let first_byte = self.link.round_trip.saturating_mul(crate::nas::TRIPS_FOR_A_FILE);
+            let first_byte = self.link.nas.round_trip.saturating_mul(crate::nas::TRIPS_FOR_A_FILE);
             work = work.saturating_sub((self.clock.now - worker.opened_at).saturating_sub(first_byte));
         }
         self.clock.after(work, Timer::FileUsed { worker: id });

@@ -1,13 +1,15 @@
 //! Runs a job against a cache and the NAS, in virtual time.
 //!
 //! It is a closed loop, driven by one queue of timers: `loader` plays the workers and the accelerator,
-//! `node` and `planner` the sidecars, and `link` the NAS. Nothing reads a clock, so a replay always gives the same result.
+//! `node` and `planner` the sidecars, `link` the NAS, and `shared` the shared cache. Nothing reads a clock,
+//! so a replay always gives the same result.
 
 mod clock;
 mod link;
 mod loader;
 mod node;
 mod planner;
+mod shared;
 mod tally;
 
 use std::time::Duration;
@@ -17,12 +19,16 @@ use foreread_proto::trace::Record;
 
 use self::clock::{Clock, Timer};
 use crate::job::Job;
-use crate::{Nas, Policy, Run};
+use crate::{Nas, Policy, Run, SharedCache};
 
 /// What a job is replayed against.
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub nas: Nas,
+    /// Only [`Policy::Foreread`] uses it.
+    pub shared_cache: SharedCache,
+    /// The mounts serve a frozen view, so they list and check nothing. Only for [`Policy::Foreread`].
+    pub frozen: bool,
     /// As given to a mount: the sizes are the whole of `--cache-size` and `--memory`.
     pub settings: Settings,
     /// Idle cores on each node, for seed searches.
@@ -50,6 +56,8 @@ struct Replay<'a> {
     loader: loader::Loader,
     nodes: Vec<node::Node<'a>>,
     link: link::Link,
+    shared: Option<shared::Content>,
+    is_frozen: bool,
     tally: tally::Tally,
     tap: Option<Tap<'a>>,
 }
@@ -67,6 +75,7 @@ pub(crate) fn replay_with_progress<'a>(
     mut progress: impl FnMut(f64),
 ) -> Run {
     let batches = job.phases.last().map_or(1, |phase| phase.batches.end.max(1));
+    let (is_mount, cache) = (policy == Policy::Foreread, &setup.shared_cache);
     let mut replay = Replay {
         job,
         policy,
@@ -74,7 +83,9 @@ pub(crate) fn replay_with_progress<'a>(
         clock: Clock::default(),
         loader: loader::Loader::default(),
         nodes: (0..job.nodes).map(|node| node::Node::new(job, policy.start(job, node, setup))).collect(),
-        link: link::Link::new(&setup.nas, job),
+        link: link::Link::new(setup, job),
+        shared: (is_mount && cache.bytes > 0).then(|| shared::Content::new(cache, job)),
+        is_frozen: is_mount && setup.frozen,
         tally: tally::Tally::new(job),
         tap,
     };
@@ -109,7 +120,15 @@ pub fn unhindered(job: &Job) -> Run {
     replay(
         job,
         Policy::None,
-        &Setup { nas, settings, search_cores: 0, cold: true, explain_every: None },
+        &Setup {
+            nas,
+            shared_cache: SharedCache::default(),
+            frozen: false,
+            settings,
+            search_cores: 0,
+            cold: true,
+            explain_every: None,
+        },
         None,
     )
 }

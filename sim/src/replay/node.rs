@@ -90,6 +90,9 @@ impl Replay<'_> {
 
     pub(super) fn tell_scripted(&mut self, node: u32, event: &Event) {
         self.tell(node, event);
+        if let Event::Listing { entries, .. } = event {
+            self.tally.now().nas_calls += self.trips_to_list(entries.len());
+        }
         if let Event::Removed { id } = *event
             && id.index() < self.job.sizes.len()
             && let Some(engine) = self.nodes[node as usize].cache.driver().map(Driver::engine_mut)
@@ -99,6 +102,10 @@ impl Replay<'_> {
             self.file(node, id).checked = 0;
         }
         self.note_news(node);
+    }
+
+    fn trips_to_list(&self, entries: usize) -> u64 {
+        if self.is_frozen { 0 } else { 1 + (entries / ENTRIES_IN_A_TRIP) as u64 }
     }
 
     /// Gives the node what the recorded mount started with. It waits for the first open, by when the files
@@ -139,6 +146,7 @@ impl Replay<'_> {
         let is_old =
             |ttl: Duration| u64::from(self.second() - state.checked) > ttl.as_secs() || ttl.is_zero();
         self.policy == Policy::Foreread
+            && !self.is_frozen
             && (state.checked == 0 || self.setup.settings.metadata_ttl.is_some_and(is_old))
     }
 
@@ -192,13 +200,14 @@ impl Replay<'_> {
             waiting: Vec::new(),
             started: self.clock.now,
             unsent: bytes,
+            is_shared: false,
         };
         self.link.submit(&mut self.clock, request)
     }
 
     fn fetch(&mut self, node: u32, file: FileId, action: Option<Action>) -> u32 {
         let bytes = self.size(node, file);
-        let mut trips = TRIPS_FOR_A_FILE - 1;
+        let mut trips = if self.opens_late() { 0 } else { TRIPS_FOR_A_FILE - 1 };
         if !self.policy.reads_ahead() {
             trips += bytes.saturating_sub(1) / READ_SIZE;
         }
@@ -240,22 +249,39 @@ impl Replay<'_> {
             self.tally.now().ssd_bytes += bytes as f64;
         }
         if is_held || is_awaited {
-            self.link.send_chunk(&mut self.clock, id);
+            self.transfer(id);
         } else {
             self.request_done(id);
         }
     }
 
+    fn count_traffic(&mut self, request: &Request) {
+        let (counts, sent) = (self.tally.now(), request.bytes - request.unsent);
+        counts.nas_calls += request.trips;
+        if request.is_shared {
+            counts.shared_bytes += sent as f64;
+        } else {
+            counts.nas_bytes += sent as f64;
+            // With no read-ahead, all reads but the last are among the trips.
+            counts.nas_calls +=
+                if self.policy.reads_ahead() { sent.div_ceil(READ_SIZE) } else { sent.min(1) };
+        }
+    }
+
     pub(super) fn request_done(&mut self, id: u32) {
-        let Request { node, file, action, is_fetch, bytes, unsent, waiting, started, .. } =
-            self.link.finish(&mut self.clock, id);
+        let request = self.link.finish(&mut self.clock, id);
+        self.count_traffic(&request);
+        let Request { node, file, action, is_fetch, bytes, unsent, waiting, started, is_shared, .. } =
+            request;
         let (job, took) = (self.job, Duration::from_micros(self.clock.now - started));
-        self.tally.now().nas_bytes += (bytes - unsent) as f64;
         if is_fetch {
             self.file(node, file).fetch = NO_FETCH;
         }
         if is_fetch && unsent == 0 {
             self.record(node, || Record::Fetched { file, bytes, took, demand: action.is_none() });
+            if let Some(shared) = self.shared.as_mut().filter(|_| !is_shared) {
+                shared.offer(job, file);
+            }
         }
         match action {
             Some(Action::List { dir, .. }) => self.tell(node, &job.script[job.listings[&dir]].event),
@@ -289,7 +315,7 @@ impl Replay<'_> {
             Action::Revalidate { file, .. } => Ok(self.request(node, file, asked, 1, None)),
             Action::List { dir, .. } => match job.listings.get(&dir).map(|&at| &job.script[at].event) {
                 Some(Event::Listing { entries, .. }) => {
-                    Ok(self.request(node, dir, asked, 1 + (entries.len() / ENTRIES_IN_A_TRIP) as u64, None))
+                    Ok(self.request(node, dir, asked, self.trips_to_list(entries.len()), None))
                 }
                 _ => Err(Outcome::Refused),
             },

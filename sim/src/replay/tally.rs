@@ -21,11 +21,13 @@ pub struct Counts {
     pub hits: u64,
     pub late: u64,
     pub wasted: u64,
+    pub nas_calls: u64,
     /// In microseconds.
     pub busy: f64,
     pub stalled: f64,
     pub searched: f64,
     pub nas_bytes: f64,
+    pub shared_bytes: f64,
     pub ssd_bytes: f64,
 }
 
@@ -125,7 +127,9 @@ impl Replay<'_> {
                 wasted_prefetches: counts.wasted / u64::from(nodes),
                 stalled_seconds: counts.stalled / 1e6 / f64::from(nodes),
                 nas_bytes: (counts.nas_bytes / f64::from(nodes)) as u64,
-                nas_busy: share(counts.nas_bytes, self.link.bytes_per_micro * length),
+                nas_busy: share(counts.nas_bytes, self.link.nas.bytes_per_micro * length),
+                nas_calls: counts.nas_calls / u64::from(nodes),
+                shared_bytes: (counts.shared_bytes / f64::from(nodes)) as u64,
                 ssd_bytes: (counts.ssd_bytes / f64::from(nodes)) as u64,
                 search_seconds: counts.searched / 1e6 / f64::from(nodes),
             }
@@ -134,6 +138,8 @@ impl Replay<'_> {
             policy: self.policy,
             cache_bytes: self.setup.settings.disk_bytes,
             nodes: self.job.all_nodes,
+            shared_cache_bytes: self.shared.map_or(0, |_| self.setup.shared_cache.bytes),
+            frozen: self.is_frozen,
             setup: epochs.next().filter(|setup| setup.opens > 0),
             epochs: epochs.collect(),
             streams: self.tally.streams.into_values().collect(),

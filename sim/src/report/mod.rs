@@ -8,7 +8,7 @@ use std::fmt::Write;
 
 use foreread_proto::units::format_size;
 
-use crate::{CacheSize, Policy, Run, Scenario, replay, table};
+use crate::{CacheSize, Policy, Run, Scenario, counted, replay, table};
 use timeline::Timeline;
 
 /// The page begins with this, which is how an earlier report is recognised.
@@ -36,10 +36,13 @@ fn key(items: impl IntoIterator<Item = (&'static str, charts::Colour)>) -> Strin
     format!("<p>{}</p>", items.into_iter().map(item).collect::<Vec<_>>().join(" "))
 }
 
-/// The runs of the scenario's own count of nodes, and more sizes if those make no curve.
+/// The runs of the scenario's own count of nodes and shared cache, and more sizes if those make no curve.
 fn curves(scenario: &Scenario, runs: &[Run]) -> Vec<Run> {
-    let mut curves: Vec<Run> =
-        runs.iter().filter(|run| run.nodes == scenario.job.all_nodes).cloned().collect();
+    let is_charted = |run: &&Run| {
+        run.nodes == scenario.job.all_nodes
+            && (run.policy != Policy::Foreread || run.shared_cache_bytes == scenario.setup.shared_cache.bytes)
+    };
+    let mut curves: Vec<Run> = runs.iter().filter(is_charted).cloned().collect();
     for policy in Policy::ALL {
         let asked: Vec<Run> = curves.iter().filter(|run| run.policy == policy).cloned().collect();
         let sizes = SHARES.map(|share| CacheSize::Share(share).bytes(&scenario.job));
@@ -65,6 +68,12 @@ pub fn page(title: &str, scenario: &Scenario, runs: &[Run]) -> anyhow::Result<St
         Some(&mut |at, record| timeline.hear(at, record)),
     );
     let mut facts = scenario.describe();
+    if run.nodes > 1 {
+        facts.push(("Charts", format!("are of {}", counted(run.nodes.into(), "node"))));
+    }
+    if run.shared_cache_bytes > 0 {
+        facts.push(("Charts", format!("show foreread with {} shared", format_size(run.shared_cache_bytes))));
+    }
     for stream in &run.streams {
         facts.push(("Stream", format!("/{}: {}; {}", stream.root, stream.sentence, table::lock_on(stream))));
     }
@@ -117,7 +126,7 @@ pub fn page(title: &str, scenario: &Scenario, runs: &[Run]) -> anyhow::Result<St
         page += "</tr>";
     }
     page += "</table></div>\n<h2>What the words mean</h2><dl>";
-    for (word, meaning) in glossary::entries(&policies) {
+    for (word, meaning) in glossary::entries(&policies, runs) {
         write!(page, "<dt>{word}</dt><dd>{}.</dd>", escape(&meaning))?;
     }
     Ok(page + "</dl></body></html>\n")

@@ -5,6 +5,7 @@ mod corpus;
 mod depth;
 mod fuzz;
 mod inference;
+mod shared_cache;
 
 use std::time::Duration;
 
