@@ -6,6 +6,7 @@
 mod capacity;
 mod connection;
 mod entry;
+mod in_flight;
 mod monitor;
 mod settings;
 
@@ -28,12 +29,10 @@ use capacity::Capacity;
 use connection::PATIENCE;
 pub use entry::ChunkId;
 use entry::{Entries, OVERHEAD};
+use in_flight::{Direction, InFlight};
 use monitor::{Monitor, State};
 pub use settings::{Settings, Url};
 
-/// For each direction. Valkey holds what is in flight in the same memory as its entries, and evicts to make room.
-/// This much carries 4 GB/s over a round trip of 1 ms.
-const BYTES_IN_FLIGHT: usize = 4 << 20;
 /// Offers past this are dropped.
 const MAX_BACKLOG: u32 = 32 << 20;
 /// Counts an offer's bookkeeping, and so bounds the number of tiny ones.
@@ -47,9 +46,8 @@ pub struct SharedCache {
     entries: Entries,
     monitor: Monitor,
     runtime: Handle,
-    /// Each permit of these three is a byte.
-    reads: Semaphore,
-    writes: Semaphore,
+    in_flight: InFlight,
+    /// Each permit is a byte.
     backlog: Semaphore,
     counters: Arc<Counters>,
 }
@@ -78,14 +76,13 @@ impl SharedCache {
             entries: Entries::new(&settings.secret, &source_name),
             monitor: Monitor::new(settings.url.to_string()),
             runtime: runtime.handle().clone(),
-            reads: Semaphore::new(BYTES_IN_FLIGHT),
-            writes: Semaphore::new(BYTES_IN_FLIGHT),
+            in_flight: InFlight::default(),
             backlog: Semaphore::new(MAX_BACKLOG as usize),
             counters,
         }));
         std::thread::Builder::new()
             .name("shared-cache".into())
-            .spawn(move || runtime.block_on(shared.monitor.run(client, certificates)))
+            .spawn(move || runtime.block_on(shared.monitor.run(client, certificates, &shared.in_flight)))
             .context("cannot start a thread; raise the limit on processes")?;
         Ok(shared)
     }
@@ -100,7 +97,7 @@ impl SharedCache {
         let len = entry.len + OVERHEAD;
         // Unlike GET, this bounds the answer. A value that is too long shows by one byte more.
         let value: Option<Vec<u8>> = self.runtime.block_on(self.ask(
-            &self.reads,
+            Direction::Read,
             len,
             cmd("GETRANGE").arg(&entry.name).arg(0).arg(len),
         ));
@@ -108,7 +105,7 @@ impl SharedCache {
             entry.open(value).or_else(|| {
                 self.counters().rejected.add(1);
                 // A full Valkey would get no offer to replace it.
-                self.runtime.block_on(self.ask::<()>(&self.writes, 0, cmd("UNLINK").arg(&entry.name)));
+                self.runtime.block_on(self.ask::<()>(Direction::Write, 0, cmd("UNLINK").arg(&entry.name)));
                 None
             })
         });
@@ -134,7 +131,7 @@ impl SharedCache {
         set.arg(&entry.name).arg(value).arg("EX").arg(EXPIRY.as_secs());
         let len = entry.len;
         self.runtime.spawn(async move {
-            if self.ask::<()>(&self.writes, len, &set).await.is_some() {
+            if self.ask::<()>(Direction::Write, len, &set).await.is_some() {
                 self.counters().bytes_written.add(len as u64);
             }
             drop(queued);
@@ -142,8 +139,8 @@ impl SharedCache {
     }
 
     /// `None` if Valkey is down, is too far behind, or fails.
-    async fn ask<T: FromRedisValue>(&self, window: &Semaphore, bytes: usize, command: &Cmd) -> Option<T> {
-        let _in_flight = timeout(PATIENCE, window.acquire_many(bytes as u32)).await.ok()?;
+    async fn ask<T: FromRedisValue>(&self, direction: Direction, bytes: usize, command: &Cmd) -> Option<T> {
+        let _in_flight = timeout(PATIENCE, self.in_flight.admit(direction, bytes)).await.ok()?;
         let answer = self.monitor.connection().await?.ask(command).await;
         // Other nodes may have taken the last of the room.
         if let Some(error) = answer.as_ref().err().filter(|error| error.code() != Some("OOM")) {

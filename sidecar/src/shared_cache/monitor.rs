@@ -9,6 +9,7 @@ use tokio::sync::{Notify, watch};
 
 use super::capacity::Capacity;
 use super::connection::Connection;
+use super::in_flight::InFlight;
 
 /// Between two looks at a Valkey that is in use, or down. An idle mount does not look at a healthy one.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -16,7 +17,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 /// A Valkey that takes longer than this for each of several trivial commands would only hold readers up.
 const SLOW: Duration = Duration::from_millis(100);
-const PROBES: usize = 4;
+const PROBES: usize = 5;
 /// An entry is abandoned once nobody has read it for two epochs, and for at least this long.
 const MIN_IDLE_TIME: Duration = Duration::from_secs(600);
 
@@ -106,18 +107,18 @@ impl Monitor {
     }
 
     /// Runs for ever.
-    pub async fn run(&self, client: Client, certificates: Option<TlsCertificates>) {
+    pub async fn run(&self, client: Client, certificates: Option<TlsCertificates>, in_flight: &InFlight) {
         let (mut connection, mut sample) = (None::<Connection>, None);
         loop {
             let checked = async {
                 // A cluster's connection mends itself, even where the server that led to it is gone for good.
                 if let Some(connection) = &connection
-                    && let Ok(state) = self.check(connection, &mut sample).await
+                    && let Ok(state) = self.check(connection, in_flight, &mut sample).await
                 {
                     return Ok(state);
                 }
                 let opened = Connection::open(&client, certificates.as_ref()).await?;
-                self.check(connection.insert(opened), &mut sample).await
+                self.check(connection.insert(opened), in_flight, &mut sample).await
             };
             self.enter(checked.await.unwrap_or_else(|error| self.down(&error)));
             tokio::time::sleep(CHECK_INTERVAL).await;
@@ -131,13 +132,15 @@ impl Monitor {
     async fn check(
         &self,
         connection: &Connection,
+        in_flight: &InFlight,
         sample: &mut Option<(Instant, u64)>,
     ) -> RedisResult<State> {
-        if is_slow(connection).await? {
+        if is_slow(connection, in_flight).await? {
             let cause = format!("it takes over {} ms to answer", SLOW.as_millis());
             return Ok(self.down_for(&cause, "check its load, and the network to it"));
         }
         let capacity = Capacity::read(connection).await?;
+        in_flight.fit_to(capacity.max_bytes);
         sample.take_if(|(taken, _)| taken.elapsed() > SAMPLE_INTERVAL);
         if sample.is_none() && capacity.evicts && capacity.is_nearly_full() {
             let idle_time =
@@ -152,12 +155,17 @@ impl Monitor {
 }
 
 /// It asks for a key, which unlike PING fails while Valkey loads its data or its cluster is down.
-async fn is_slow(connection: &Connection) -> RedisResult<bool> {
+async fn is_slow(connection: &Connection, in_flight: &InFlight) -> RedisResult<bool> {
+    let mut pause = None;
     for _ in 0..PROBES {
         let start = Instant::now();
         connection.ask::<Vec<u8>>(cmd("GETRANGE").arg("foreread:probe").arg(0).arg(0)).await?;
         if start.elapsed() < SLOW {
             return Ok(false);
+        }
+        // On a busy node, the probe may only have waited behind our own traffic.
+        if pause.is_none() {
+            pause = Some(in_flight.pause().await);
         }
     }
     Ok(true)

@@ -164,7 +164,11 @@ fn a_small_valkey_keeps_a_stable_share_of_a_shuffled_dataset() {
     assert!((count / 3..count * 2 / 3).contains(&held), "{held}");
     // Under LRU, five files in six would come from the NAS.
     for fetched in [epoch(), epoch()] {
-        assert!(fetched <= count - held * 9 / 10, "{fetched} files fetched, with {held} held");
+        assert!(
+            fetched <= count - held * 9 / 10,
+            "{fetched} files fetched, with {held} held\n{}",
+            valkey.ask(&["INFO", "stats"])
+        );
     }
 }
 
