@@ -11,8 +11,10 @@ use crate::Job;
 const BANDWIDTH_FOR_A_NODE: u64 = 1_250_000_000;
 /// Mounts offer nothing more once this share of `maxmemory` is used.
 const FILL: f64 = 0.97;
-/// A file is stored as values of at most this size.
+/// A file is stored in chunks of at most this size.
 const CHUNK: u64 = 1 << 20;
+/// A smaller chunk is always one value.
+const MIN_SPLIT: u64 = 32 << 10;
 /// About what a value's header, its key and Valkey's own entry take.
 const OVERHEAD: u64 = 128;
 
@@ -60,10 +62,15 @@ impl SharedCache {
     }
 }
 
-/// jemalloc has four sizes in each doubling.
-fn allocated(value: u64) -> u64 {
-    let bytes = value + OVERHEAD;
-    bytes.next_multiple_of(bytes.next_power_of_two() / 8)
+/// jemalloc has four sizes in each doubling. A mount fills one of them exactly, and stores the rest as a second value.
+fn allocated(chunk: u64) -> u64 {
+    let rounded = |bytes: u64| bytes.next_multiple_of(bytes.next_power_of_two() / 8);
+    let bytes = chunk + OVERHEAD;
+    if bytes < MIN_SPLIT {
+        return rounded(bytes);
+    }
+    let rest = bytes % (1 << (bytes.ilog2() - 2));
+    bytes - rest + rounded(rest + OVERHEAD)
 }
 
 impl std::fmt::Display for SharedCache {

@@ -103,6 +103,14 @@ impl<'a> Mount<'a> {
         self.status()["totals"][name].as_u64().unwrap_or_else(|| panic!("status has no totals.{name}"))
     }
 
+    /// Waits until the shared cache has all that this mount has read from the source.
+    #[track_caller]
+    pub fn await_offers(&self) {
+        eventually("the offers have arrived", || {
+            self.status()["shared_cache"]["bytes_written"] == self.total("source_bytes_read")
+        });
+    }
+
     pub fn problems(&self) -> Vec<String> {
         serde_json::from_value(self.status()["problems"].take()).expect("status has no problems")
     }

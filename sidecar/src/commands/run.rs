@@ -20,10 +20,11 @@ use super::background::Scoped;
 use super::job_monitor::JobMonitor;
 use super::mount::SETTINGS_HELP;
 use super::{USAGE, suggest};
+use crate::control::client::Client;
 use crate::mount::namespace::{Cover, enter_again_if_within};
 use crate::mount_table::{MountEntry, MountTable};
 use crate::paths::{resolve, shown};
-use crate::settings::{Launch, Options, Place, Scope};
+use crate::settings::{self, Launch, Options, Place, Scope};
 use crate::{preflight, scout};
 
 /// Slurm warns of a time limit with a user signal.
@@ -54,6 +55,22 @@ pub struct RunArgs {
     command: Vec<OsString>,
 }
 
+/// A running mount keeps its own settings. Only a view changes what the job sees, so only that must agree.
+fn check_view(mount: &MountEntry, flags: Options) -> anyhow::Result<()> {
+    let Some(view) = settings::frozen_view(flags)? else { return Ok(()) };
+    let served = Client::connect(mount)
+        .and_then(|mut client| client.report())
+        .ok()
+        .and_then(|report| report.status.frozen);
+    ensure!(
+        served == Some(shown(&view)),
+        "{} is a foreread mount already, so --frozen would have no effect; mount it with {}, or leave the setting out",
+        shown(&mount.point),
+        shown(&view)
+    );
+    Ok(())
+}
+
 impl RunArgs {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let Some(source) = &self.source else {
@@ -62,12 +79,7 @@ impl RunArgs {
         if self.mountpoint.is_none()
             && let Some(mount) = existing_mount(source)?
         {
-            ensure!(
-                self.options.frozen.is_none(),
-                "{} is a foreread mount already, so --frozen would have no effect; leave it out if that mount \
-                 has the view, or unmount it",
-                shown(&mount.point)
-            );
+            check_view(&mount, self.options.clone())?;
             enter_again_if_within(&mount.point)?;
             return self.run_job(&resolve(source)?, JobMonitor::new(mount, true));
         }

@@ -37,6 +37,7 @@ fn write_text(out: &mut impl Write, report: &Report) -> io::Result<()> {
     let passthrough = if status.passthrough { "on" } else { "off" };
     let mut row = |label: &str, text: &str| writeln!(out, "{label:<8} {text}");
     row("Mount", &format!("{}, passthrough {passthrough}", wording::heading(status)))?;
+    status.frozen.iter().try_for_each(|view| row("Frozen", view))?;
     verdict::figures(report).into_iter().try_for_each(|(label, text)| row(label, &text))?;
     row("Source", &wording::source(status))?;
     row("Cache", &format!("{}, in {}", wording::cache(status), status.cache_dir))?;

@@ -93,7 +93,9 @@ pub fn shared_cache(shared: &SharedCache) -> String {
     };
     let hits = percent(shared.hits, shared.hits + shared.misses);
     let mut text = format!("{hits} hits, {read} read, {written} stored; {memory} at {}", shared.address);
-    for (count, noun) in [(shared.rejected, "bad value"), (shared.errors, "error")] {
+    for (count, noun) in
+        [(shared.dropped, "dropped offer"), (shared.rejected, "bad value"), (shared.errors, "error")]
+    {
         if count > 0 {
             text += &format!(", {}", counted(count, noun));
         }

@@ -40,7 +40,7 @@ impl Report {
             subtract!(end, start, counts: opens, hits, late; seconds: stalled_seconds, throttled_seconds);
         }
         if let (Some(end), Some(start)) = (&mut self.status.shared_cache, &start.status.shared_cache) {
-            subtract!(end, start, counts: hits, misses, bytes_read, bytes_written, rejected, errors; seconds: );
+            subtract!(end, start, counts: hits, misses, bytes_read, bytes_written, dropped, rejected, errors; seconds: );
         }
         let (Some(end), Some(start)) = (&mut self.usage, &start.usage) else { return };
         subtract!(end, start, counts: reads, hits, late, scout_failures;

@@ -122,6 +122,7 @@ pub fn describe(config: &Config, snapshot: &Snapshot) -> api::Status {
         source_bytes_per_second: snapshot.source_bytes_per_second,
         limited: snapshot.limited,
         problems: texts(&snapshot.problems),
+        frozen: config.frozen.as_deref().map(shown),
         shared_cache: snapshot.shared_cache.clone(),
         totals: Some(totals(&snapshot.totals)),
         plan: Some(api::Plan {

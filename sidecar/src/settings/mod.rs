@@ -132,6 +132,13 @@ impl Launch {
     }
 }
 
+/// The view that the flags, the variables or the config file name.
+pub fn frozen_view(flags: Options) -> anyhow::Result<Option<PathBuf>> {
+    let overrides = flags.over(Options::from_variables(|name| env::var_os(name))?);
+    let from_file = overrides.config.as_deref().map(|path| file::read(&expand_home(path))).transpose()?;
+    Ok(overrides.over(from_file.unwrap_or_default()).frozen.as_deref().map(resolve).transpose()?)
+}
+
 /// The other settings of the shared cache are idle without it, so one config file can serve with and without.
 fn shared_cache_settings(options: &Options) -> anyhow::Result<Option<shared_cache::Settings>> {
     let Options {

@@ -1,9 +1,8 @@
 //! How one chunk of one version of a file is named and stored in Valkey.
 //!
-//! Its name and its own AES-256-GCM key are both derived from the secret and from what identifies the chunk. So a
-//! value that was damaged, cut short, or moved under another name fails to open.
+//! An entry's name and its own AES-256-GCM key are both derived from the secret and from what identifies its bytes.
+//! So a value that was damaged, cut short, or moved under another name fails to open.
 
-use bytes::Bytes;
 use foreread_fuse_shim::Nanos;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
@@ -16,6 +15,10 @@ use super::settings::Secret;
 const PREFIX: &str = "foreread:1:";
 /// What a value takes beyond its chunk.
 pub const OVERHEAD: usize = NONCE_LEN + MAX_TAG_LEN;
+/// `OVERHEAD`, and room for the header that Valkey puts before a value.
+const ALLOCATED_OVERHEAD: u64 = 64;
+/// Below this, a second entry saves too little.
+const MIN_SPLIT: u64 = 32 << 10;
 
 /// It must be the same on every machine, and differ whenever the bytes may.
 #[derive(Clone, Copy, Serialize)]
@@ -28,6 +31,20 @@ pub struct ChunkId<'a> {
     pub ino: u64,
     pub offset: u64,
     pub len: u64,
+}
+
+impl ChunkId<'_> {
+    /// Valkey's allocator has four sizes in each doubling, so it would round a whole chunk up by a quarter. The
+    /// first part fills one of those sizes exactly, and the second is the rest, if any.
+    pub fn parts(self) -> [Option<Self>; 2] {
+        let allocated = self.len + ALLOCATED_OVERHEAD;
+        let excess = if allocated < MIN_SPLIT { 0 } else { allocated % (1 << (allocated.ilog2() - 2)) };
+        let first = ChunkId { len: self.len - excess, ..self };
+        [
+            Some(first),
+            (excess > 0).then_some(ChunkId { offset: self.offset + first.len, len: excess, ..self }),
+        ]
+    }
 }
 
 pub struct Entries {
@@ -75,12 +92,12 @@ impl Entry {
         Some(value)
     }
 
-    pub fn open(&self, mut value: Vec<u8>) -> Option<Bytes> {
+    pub fn open(&self, mut value: Vec<u8>) -> Option<Vec<u8>> {
         let (sealed, nonce) = value.split_last_chunk_mut()?;
         let len =
             self.key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::empty(), sealed).ok()?.len();
         value.truncate(len);
-        (len == self.len).then(|| value.into())
+        (len == self.len).then_some(value)
     }
 }
 
@@ -101,7 +118,7 @@ mod tests {
     fn a_value_opens_only_whole_and_as_the_chunk_that_it_was_sealed_for() {
         let sealed_for = entry(b"", "nas:/data", CHUNK);
         let value = sealed_for.seal(b"hello").unwrap();
-        assert_eq!(sealed_for.open(value.clone()).unwrap(), "hello");
+        assert_eq!(sealed_for.open(value.clone()).unwrap(), b"hello");
         for at in 0..value.len() {
             let mut flipped = value.clone();
             flipped[at] ^= 1;
@@ -126,6 +143,17 @@ mod tests {
     }
 
     #[test]
+    fn the_parts_of_a_chunk_cover_it_and_the_first_fills_a_size_of_the_allocator() {
+        let parts = |len| {
+            ChunkId { offset: 7, len, ..CHUNK }.parts().map(|part| part.map(|part| (part.offset, part.len)))
+        };
+        assert_eq!(parts(20_000), [Some((7, 20_000)), None]);
+        assert_eq!(parts(98_240), [Some((7, 98_240)), None]);
+        assert_eq!(parts(110_000), [Some((7, (96 << 10) - 64)), Some((98_247, 11_760))]);
+        assert_eq!(parts(1 << 20), [Some((7, (1 << 20) - 64)), Some(((1 << 20) - 57, 64))]);
+    }
+
+    #[test]
     fn a_file_has_one_name_from_every_directory_above_it() {
         let from_below = entry(b"", "nas://data/cats/", ChunkId { path: b"1.jpg", ..CHUNK });
         assert_eq!(from_below.name, entry(b"", "nas:/data", CHUNK).name);
@@ -136,6 +164,6 @@ mod tests {
         let entry = entry(b"key", "nas:/data", CHUNK);
         assert_eq!(entry.name, "foreread:1:dad51325643a29f8e57f7ede503fdeb0");
         let value = b"\xa4v\xdbr\xd8\xac\xbb\x16\xbf\x06p\xcce\xa6\x91\xb8\xb9\x8aP\x99|v[\xc7\xc1\xa4}\xafjX\xe9\xbd\xdb";
-        assert_eq!(entry.open(value.into()).unwrap(), "hello");
+        assert_eq!(entry.open(value.into()).unwrap(), b"hello");
     }
 }

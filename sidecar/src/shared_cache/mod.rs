@@ -33,7 +33,7 @@ use in_flight::{Direction, InFlight};
 use monitor::{Monitor, State};
 pub use settings::{Settings, Url};
 
-/// Offers past this are dropped.
+/// The offers that may be queued.
 const MAX_BACKLOG: u32 = 32 << 20;
 /// Counts an offer's bookkeeping, and so bounds the number of tiny ones.
 const MIN_BACKLOG_COST: usize = 2 << 10;
@@ -68,7 +68,6 @@ impl SharedCache {
     ) -> anyhow::Result<&'static SharedCache> {
         let source_name =
             settings.name.clone().map_or_else(|| mounted_name(source), |name| Ok(name.into()))?;
-        let (client, certificates) = settings.client()?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let shared: &'static SharedCache = Box::leak(Box::new(SharedCache {
             address: settings.url.to_string(),
@@ -80,9 +79,10 @@ impl SharedCache {
             backlog: Semaphore::new(MAX_BACKLOG as usize),
             counters,
         }));
+        let settings = settings.clone();
         std::thread::Builder::new()
             .name("shared-cache".into())
-            .spawn(move || runtime.block_on(shared.monitor.run(client, certificates, &shared.in_flight)))
+            .spawn(move || runtime.block_on(shared.monitor.run(&settings, &shared.in_flight)))
             .context("cannot start a thread; raise the limit on processes")?;
         Ok(shared)
     }
@@ -93,46 +93,66 @@ impl SharedCache {
 
     /// The chunk, if Valkey has it intact. It waits, so only a thread that may wait calls it.
     pub fn get(&self, chunk: ChunkId) -> Option<Bytes> {
-        let entry = self.entries.of(chunk)?;
+        let [first, rest] = chunk.parts().map(|part| async move {
+            if let Some(part) = part { self.read(part).await } else { Some(Vec::new()) }
+        });
+        let (Some(mut bytes), Some(rest)) = self.runtime.block_on(async { tokio::join!(first, rest) }) else {
+            self.counters().misses.add(1);
+            return None;
+        };
+        bytes.reserve_exact(rest.len());
+        bytes.extend(rest);
+        self.counters().hits.add(1);
+        self.counters().bytes_read.add(chunk.len);
+        Some(bytes.into())
+    }
+
+    async fn read(&self, part: ChunkId<'_>) -> Option<Vec<u8>> {
+        let entry = self.entries.of(part)?;
         let len = entry.len + OVERHEAD;
         // Unlike GET, this bounds the answer. A value that is too long shows by one byte more.
-        let value: Option<Vec<u8>> = self.runtime.block_on(self.ask(
-            Direction::Read,
-            len,
-            cmd("GETRANGE").arg(&entry.name).arg(0).arg(len),
-        ));
-        let bytes = value.filter(|value| !value.is_empty()).and_then(|value| {
-            entry.open(value).or_else(|| {
-                self.counters().rejected.add(1);
-                // A full Valkey would get no offer to replace it.
-                self.runtime.block_on(self.ask::<()>(Direction::Write, 0, cmd("UNLINK").arg(&entry.name)));
-                None
-            })
-        });
-        match &bytes {
-            Some(bytes) => {
-                self.counters().hits.add(1);
-                self.counters().bytes_read.add(bytes.len() as u64);
-            }
-            None => self.counters().misses.add(1),
+        let value = self.ask(Direction::Read, len, cmd("GETRANGE").arg(&entry.name).arg(0).arg(len)).await;
+        let bytes = entry.open(value.filter(|value: &Vec<u8>| !value.is_empty())?);
+        if bytes.is_none() {
+            self.counters().rejected.add(1);
+            // A full Valkey would get no offer to replace it.
+            self.ask::<()>(Direction::Write, 0, cmd("UNLINK").arg(&entry.name)).await;
         }
         bytes
     }
 
-    /// Stores the chunk in the background, if there is room. It does not wait.
-    pub fn offer(&'static self, chunk: ChunkId, bytes: &Bytes) {
-        let Ok(queued) = self.backlog.try_acquire_many(bytes.len().max(MIN_BACKLOG_COST) as u32) else {
+    /// Stores the chunk in the background, if there is room. If too many offers are queued, it is dropped, or with
+    /// `may_wait` it waits briefly for its turn.
+    pub fn offer(&'static self, chunk: ChunkId, bytes: &[u8], may_wait: bool) {
+        if !matches!(self.monitor.state(), State::Up(..)) || !self.monitor.take_room(chunk.len) {
             return;
+        }
+        let (cost, patience) =
+            (bytes.len().max(MIN_BACKLOG_COST) as u32, if may_wait { PATIENCE } else { Duration::ZERO });
+        let Ok(queued) =
+            self.runtime.block_on(async { timeout(patience, self.backlog.acquire_many(cost)).await })
+        else {
+            return self.counters().dropped.add(1);
         };
-        let fits = || matches!(self.monitor.state(), State::Up(..)) && self.monitor.take_room(chunk.len);
-        let Some(entry) = fits().then(|| self.entries.of(chunk)).flatten() else { return };
-        let Some(value) = entry.seal(bytes) else { return };
-        let mut set = cmd("SET");
-        set.arg(&entry.name).arg(value).arg("EX").arg(EXPIRY.as_secs());
-        let len = entry.len;
+        let set = |part: ChunkId| {
+            let entry = self.entries.of(part)?;
+            let value = entry.seal(bytes.get((part.offset - chunk.offset) as usize..)?.get(..entry.len)?)?;
+            let mut set = cmd("SET");
+            set.arg(&entry.name).arg(value).arg("EX").arg(EXPIRY.as_secs());
+            Some((entry.len, set))
+        };
+        let [first, rest] = chunk.parts().map(|part| part.and_then(set)).map(|set| async move {
+            if let Some((len, set)) = set {
+                self.ask::<()>(Direction::Write, len, &set).await
+            } else {
+                Some(())
+            }
+        });
+        let len = chunk.len;
         self.runtime.spawn(async move {
-            if self.ask::<()>(Direction::Write, len, &set).await.is_some() {
-                self.counters().bytes_written.add(len as u64);
+            match tokio::join!(first, rest) {
+                (Some(()), Some(())) => self.counters().bytes_written.add(len),
+                _ => self.counters().dropped.add(1),
             }
             drop(queued);
         });
@@ -146,7 +166,6 @@ impl SharedCache {
         if let Some(error) = answer.as_ref().err().filter(|error| error.code() != Some("OOM")) {
             self.counters().errors.add(1);
             self.monitor.note_failure(error);
-            tracing::debug!("the shared cache failed a command: {error}");
         }
         answer.ok()
     }
@@ -184,6 +203,7 @@ impl SharedCache {
             bytes_read: counters.bytes_read.get(),
             bytes_written: counters.bytes_written.get(),
             rejected: counters.rejected.get(),
+            dropped: counters.dropped.get(),
             errors: counters.errors.get(),
         }
     }

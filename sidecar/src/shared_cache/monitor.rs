@@ -1,15 +1,18 @@
 //! Knows whether Valkey is worth asking, and how much room it has. It connects, and notices Valkey's return.
 
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use foreread_proto::text::printable;
-use redis::{Client, ErrorKind, RedisError, RedisResult, TlsCertificates, cmd};
+use parking_lot::Mutex;
+use redis::{ErrorKind, RedisError, RedisResult, cmd};
 use tokio::sync::{Notify, watch};
 
 use super::capacity::Capacity;
 use super::connection::Connection;
 use super::in_flight::InFlight;
+use super::settings::Settings;
 
 /// Between two looks at a Valkey that is in use, or down. An idle mount does not look at a healthy one.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,6 +21,7 @@ const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 /// A Valkey that takes longer than this for each of several trivial commands would only hold readers up.
 const SLOW: Duration = Duration::from_millis(100);
 const PROBES: usize = 5;
+const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(600);
 /// An entry is abandoned once nobody has read it for two epochs, and for at least this long.
 const MIN_IDLE_TIME: Duration = Duration::from_secs(600);
 
@@ -36,6 +40,7 @@ pub struct Monitor {
     /// What may be offered until the next check.
     room: AtomicU64,
     epoch_seconds: AtomicU64,
+    refusal_logged: Mutex<Option<Instant>>,
 }
 
 impl Monitor {
@@ -46,6 +51,7 @@ impl Monitor {
             check_wanted: Notify::new(),
             room: 0.into(),
             epoch_seconds: 0.into(),
+            refusal_logged: Mutex::default(),
         }
     }
 
@@ -70,10 +76,23 @@ impl Monitor {
 
     /// An error that Valkey itself gave may concern one key alone, so the next check decides about those.
     pub fn note_failure(&self, error: &RedisError) {
-        if error.code().is_none() {
-            self.enter(self.down(error));
+        match error.code() {
+            None => self.enter(self.down(error)),
+            Some(_) => self.log_refusal(error),
         }
         self.check_wanted.notify_one();
+    }
+
+    fn log_refusal(&self, error: &RedisError) {
+        let mut logged = self.refusal_logged.lock();
+        if logged.is_none_or(|at| at.elapsed() > REFUSAL_LOG_INTERVAL) {
+            *logged = Some(Instant::now());
+            let cause = printable(error.to_string().as_bytes());
+            tracing::warn!(
+                "the shared cache at {} refused a command: {cause}; check its ACL, and that it is a primary",
+                self.address
+            );
+        }
     }
 
     fn down(&self, error: &RedisError) -> State {
@@ -107,7 +126,7 @@ impl Monitor {
     }
 
     /// Runs for ever.
-    pub async fn run(&self, client: Client, certificates: Option<TlsCertificates>, in_flight: &InFlight) {
+    pub async fn run(&self, settings: &Settings, in_flight: &InFlight) {
         let (mut connection, mut sample) = (None::<Connection>, None);
         loop {
             let checked = async {
@@ -117,6 +136,7 @@ impl Monitor {
                 {
                     return Ok(state);
                 }
+                let (client, certificates) = settings.client().map_err(io::Error::other)?;
                 let opened = Connection::open(&client, certificates.as_ref()).await?;
                 self.check(connection.insert(opened), in_flight, &mut sample).await
             };

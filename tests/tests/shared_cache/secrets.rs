@@ -107,6 +107,12 @@ fn tls_trusts_only_the_given_authority() {
         })
     };
     assert_eq!([read(), read()], [FILES * SIZE, 0]);
+    let mount = join(&site, &url, &["--shared-cache-ca", &certificate]);
+    fs::remove_file(&certificate).unwrap();
+    mount.await_restart(mount.kill_server());
+    await_state(&mount, "down");
+    mount.check_dataset(&files, SIZE);
+    mount.unmount();
     let mount = site.mount(&["--shared-cache", &url]);
     await_state(&mount, "down");
     assert!(mount.problems().concat().contains("certificate"), "{:?}", mount.problems());

@@ -73,7 +73,8 @@ fn a_large_file_is_shared_by_chunk_even_where_no_local_cache_holds_it() {
     site.outwait(Duration::ZERO);
     let read = |flags| on_new_node(&site, &valkey.url(), flags, |mount| mount.check("shard", 1, size));
     read(&[]);
-    valkey.await_keys(6);
+    let used: usize = valkey.ask(&["EVAL", "local sum = 0 for _, key in ipairs(redis.call('KEYS', '*')) do sum = sum + redis.call('MEMORY', 'USAGE', key) end return sum", "0"]).parse().unwrap();
+    assert!((size..size + size / 50).contains(&used), "{used}");
     assert_eq!(read(&[]), 0);
     assert_eq!(read(&["--cache-size", "1MiB"]), 0);
     valkey.ask(&["DEL", &valkey.ask(&["RANDOMKEY"])]);
@@ -131,6 +132,17 @@ fn a_reader_never_gets_shared_chunks_of_one_version_and_fetched_ones_of_another(
 }
 
 #[test]
+fn warming_leaves_no_holes() {
+    let (site, valkey) = (Site::slow(Behaviour::default()), Valkey::start(&[]));
+    site.dataset("shards", 6, 24 * MIB);
+    site.outwait(Duration::ZERO);
+    let mount = join(&site, &valkey.url(), &[]);
+    mount.command("warm", "");
+    mount.await_offers();
+    assert_eq!([count(&mount, "bytes_written"), count(&mount, "dropped")], [6 * 24 * MIB as u64, 0]);
+}
+
+#[test]
 fn run_hands_over_its_last_offers_before_it_ends() {
     let ((site, _), valkey) = (site_with_dataset(), Valkey::start(&[]));
     let mut run = foreread();
@@ -160,7 +172,8 @@ fn a_small_valkey_keeps_a_stable_share_of_a_shuffled_dataset() {
         }) / size
     };
     epoch();
-    let held = valkey.key_count();
+    // Each of these files has two entries.
+    let held = valkey.key_count() / 2;
     assert!((count / 3..count * 2 / 3).contains(&held), "{held}");
     // Under LRU, five files in six would come from the NAS.
     for fetched in [epoch(), epoch()] {

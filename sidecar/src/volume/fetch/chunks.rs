@@ -136,7 +136,7 @@ impl Chunks {
                 evidence.note(range, &bytes, chunk.is_some() && object.is_kept());
                 chunk.inspect(|&index| object.stage(index, bytes.clone()));
                 drop(evidence);
-                slot.inspect(|slot| slot.offer(&bytes));
+                slot.inspect(|slot| slot.offer(actor, &bytes));
                 resolver.events.trace(Record::Fetched {
                     file: origin.file,
                     bytes: len,

@@ -263,7 +263,7 @@ impl Files {
             None => source.insert(self.resolver.open_source(actor, file, OFlags::RDONLY)?.0),
         };
         let Some(bytes) = self.read_whole(actor, source, object, opened)? else { return Ok(false) };
-        slot.inspect(|slot| slot.offer(&bytes));
+        slot.inspect(|slot| slot.offer(actor, &bytes));
         object.stage(0, bytes);
         let (took, demand) = (start.elapsed(), actor.lane == Lane::Demand);
         self.resolver.events.trace(Record::Fetched { file, bytes: object.size, took, demand });

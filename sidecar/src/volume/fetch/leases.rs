@@ -35,12 +35,19 @@ pub struct Leases {
     resolver: &'static Resolver,
     /// With the time of the row that each was granted under.
     granted: moka::sync::Cache<Key, Tick>,
+    /// Classes in which the source has refused a file. Their files do not all have the same rights after all.
+    mixed: moka::sync::Cache<Key, ()>,
     asking: SingleFlight<Key, ()>,
 }
 
 impl Leases {
     pub fn new(resolver: &'static Resolver) -> Leases {
-        Leases { resolver, granted: moka::sync::Cache::new(MAX_LEASES), asking: SingleFlight::default() }
+        Leases {
+            resolver,
+            granted: moka::sync::Cache::new(MAX_LEASES),
+            mixed: moka::sync::Cache::new(MAX_LEASES),
+            asking: SingleFlight::default(),
+        }
     }
 
     pub fn abandon_flights(&self) {
@@ -54,6 +61,7 @@ impl Leases {
         let goes_by_class = name.entry.is_file() && !resolver.client.users.acts_as_callers;
         let (attr, dir) = (name.attr(), resolver.names.read().parent(id).filter(|_| goes_by_class));
         let class = |dir| Scope::Class(dir, [attr.uid, attr.gid, attr.mode]);
+        let dir = dir.filter(|&dir| !self.mixed.contains_key(&(class(dir), actor.user.id, wanted)));
         let (scope, row) = (dir.map_or(Scope::Name(name.entry.number), class), dir.unwrap_or(id));
         let since = || {
             let names = resolver.names.read();
@@ -83,7 +91,10 @@ impl Leases {
             Ok(answer) => Some(answer),
             Err(Error::Os(VERSION_LOST)) if self.outlasts_loss(claim, &key) => None,
             Err(error) => {
-                (error == Error::Os(Errno::ACCESS)).then(|| self.granted.invalidate(&key));
+                if error == Error::Os(Errno::ACCESS) {
+                    self.granted.invalidate(&key);
+                    matches!(key.0, Scope::Class(..)).then(|| self.mixed.insert(key, ()));
+                }
                 return Err(error);
             }
         };

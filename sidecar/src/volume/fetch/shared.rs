@@ -6,7 +6,7 @@ use bytes::Bytes;
 use super::Resolver;
 use crate::shared_cache::{ChunkId, SharedCache};
 use crate::volume::cache::chunk_range;
-use crate::volume::source::FrozenName;
+use crate::volume::source::{Actor, FrozenName, Lane};
 use crate::volume::version::Version;
 
 #[derive(Clone, Copy)]
@@ -46,7 +46,7 @@ impl Slot<'_> {
     }
 
     /// Only for bytes that the source has shown to be of this version.
-    pub fn offer(&self, bytes: &Bytes) {
-        self.0.offer(self.1, bytes);
+    pub fn offer(&self, actor: &Actor, bytes: &[u8]) {
+        self.0.offer(self.1, bytes, actor.lane == Lane::Ahead);
     }
 }

@@ -63,13 +63,28 @@ fn a_view_may_lie_in_its_own_dataset() {
 fn a_running_mount_is_neither_frozen_nor_given_a_view() {
     let site = Site::local();
     site.put("file", b"bytes");
-    let (view, _mount) = (freeze(&site), site.mount(&[]));
+    let (view, mount) = (freeze(&site), site.mount(&[]));
     let frozen = run(foreread().arg("freeze").arg(&site.mountpoint).arg("--output").arg(&view));
     assert_refused(frozen, "is in a foreread mount");
-    let job =
-        run(foreread().arg("run").arg(&site.mountpoint).arg("--frozen").arg(&view).args(["--", "true"]));
-    let complaint = String::from_utf8_lossy(&job.stderr);
-    assert!(!job.status.success() && complaint.contains("--frozen would have no effect"), "{complaint}");
+    let config = site.scratch("config.toml");
+    fs::write(&config, format!("frozen = {view:?}")).unwrap();
+    let jobs = || {
+        let job = || {
+            let mut job = foreread();
+            job.arg("run").arg(&site.mountpoint);
+            job
+        };
+        let mut jobs = [job(), job(), job()];
+        jobs[0].arg("--frozen").arg(&view);
+        jobs[1].env("FOREREAD_FROZEN", &view);
+        jobs[2].arg("--config").arg(&config);
+        jobs.map(|mut job| run(job.args(["--", "true"])))
+    };
+    jobs().into_iter().for_each(|job| assert_refused(job, "--frozen would have no effect"));
+    mount.unmount();
+    let mount = site.mount(&["--frozen", view.to_str().unwrap()]);
+    assert_eq!(mount.status()["frozen"], view.to_str().unwrap());
+    assert!(jobs().iter().all(|job| job.status.success()));
 }
 
 #[test]

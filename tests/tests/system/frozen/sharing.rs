@@ -20,7 +20,7 @@ fn files_in_the_shared_cache_cost_the_source_one_open_for_each_directory_and_cla
     // A mount without the view fills it, to show that both name the entries alike.
     let first = site.mount(&flags);
     first.command("warm", "");
-    valkey.await_keys(200 + 5 * 4);
+    first.await_offers();
 
     let neighbour = site.neighbour();
     let second = mount_frozen(&neighbour, &view, &flags);
@@ -45,7 +45,7 @@ fn a_lost_version_is_served_from_the_shared_cache_until_that_loses_it_too() {
     let flags = ["--shared-cache", &url];
     let first = mount_frozen(&site, &view, &flags);
     first.command("warm", "");
-    valkey.await_keys(5 * (1 + 4));
+    first.await_offers();
     lose();
 
     let neighbour = site.neighbour();
@@ -76,7 +76,7 @@ fn a_mount_for_several_users_asks_the_source_about_each_file() {
     let flags = ["--shared-cache", &url, "--allow-other"];
     let first = mount_frozen(&site, &view, &flags);
     first.command("warm", "");
-    valkey.await_keys(3);
+    first.await_offers();
     fs::set_permissions(site.behind("tightened"), Permissions::from_mode(0o600)).unwrap();
     fs::remove_file(site.behind("gone")).unwrap();
 
@@ -92,4 +92,25 @@ fn a_mount_for_several_users_asks_the_source_about_each_file() {
         owner.act(|| ["tightened", "gone"].iter().for_each(|name| second.check(name, 1, SMALL)));
     }
     assert_eq!(site.nas().counters().bytes_read, before);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_file_that_the_source_has_refused_does_not_get_in_with_its_class() {
+    let (site, valkey) = (Site::slow(Behaviour::default()), Valkey::start(&[]));
+    let files = site.dataset("train", 2, 1000);
+    let (view, url) = (freeze(&site), valkey.url());
+    let flags = ["--shared-cache", &url, "--metadata-ttl", "1h"];
+    let first = mount_frozen(&site, &view, &flags);
+    first.command("warm", "");
+    first.await_offers();
+    fs::set_permissions(site.behind(&files[1]), Permissions::from_mode(0o600)).unwrap();
+    site.nas().set(|nas| nas.root_squash = true);
+
+    let neighbour = site.neighbour();
+    let second = mount_frozen(&neighbour, &view, &flags);
+    for _ in 0..2 {
+        assert_eq!(errno(File::open(second.path(&files[1]))), libc::EACCES);
+        second.check(&files[0], 0, 1000);
+    }
 }
