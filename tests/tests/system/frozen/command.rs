@@ -71,7 +71,7 @@ fn a_running_mount_is_neither_frozen_nor_given_a_view() {
     let jobs = || {
         let job = || {
             let mut job = foreread();
-            job.arg("run").arg(&site.mountpoint);
+            job.env("FOREREAD_LOG", "warn").arg("run").arg(&site.mountpoint);
             job
         };
         let mut jobs = [job(), job(), job()];
