@@ -44,7 +44,7 @@ fn pods_share_a_cache_and_outlive_the_plugin() {
     plugin.unpublish(&one).unwrap();
     assert!(!one.exists());
     assert_eq!(fs::read(other.join("coco/train/b")).unwrap(), b"second");
-    assert_eq!(names(&site.scratch("tmp")), [""; 0]);
+    assert_eq!(names(site.scratch("tmp")), [""; 0]);
 }
 
 #[test]
@@ -80,6 +80,7 @@ fn a_volume_reaches_the_kubelets_namespace_with_its_flags() {
     mount_change(site.scratch("pods"), MountPropagationFlags::SHARED).unwrap();
     let mut contained = Command::new("unshare");
     contained.args(["--mount", "--propagation=unchanged"]).arg(inner.get_program()).args(inner.get_args());
+    contained.env("FOREREAD_LOG", "error");
     let plugin = Plugin::start_with(&site, contained);
     let (reader, writer) = (target(&site, "reader"), target(&site, "writer"));
     plugin.publish(NodePublishVolumeRequest { readonly: true, ..volume("/nas/data", &reader) }).unwrap();

@@ -57,12 +57,12 @@ def write(target, text):
     target.write_text(text)
 
 
-def add_program(program, directory):
-    put(program, DISK / directory / program.name)
+def add_program(program, directory, root=DISK):
+    put(program, root / directory / program.name)
     search = f"{PACKAGES}/lib/x86_64-linux-gnu:{PACKAGES}/usr/lib/x86_64-linux-gnu"
     needs = run("ldd", program, env=os.environ | {"LD_LIBRARY_PATH": search}, check=False).stdout
     for library in re.findall(r"(/\S+) \(0x", needs):
-        put(library, DISK / library.removeprefix(str(PACKAGES)).lstrip("/"))
+        put(library, root / library.removeprefix(str(PACKAGES)).lstrip("/"))
 
 
 def import_image(name, root, *settings):
@@ -81,7 +81,8 @@ def save_images():
     run("chroot", trainer, "/usr/bin/busybox", "--install", "-s", "/usr/bin")
     for name in "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1", "libresolv.so.2":
         put(f"/lib/x86_64-linux-gnu/{name}", trainer / "lib/x86_64-linux-gnu" / name)
-    put(BINARY, trainer / "usr/bin/foreread")
+    for program in BINARY, Path("/usr/bin/mountpoint"):
+        add_program(program, "usr/bin", trainer)
     put(DEPLOY / "tests/train.py", trainer / "job/train.py")
     shutil.copytree(ROOT / "python/foreread", trainer / "job/foreread")
     import_image("localhost/my-trainer", trainer, "ENV PATH=/usr/bin:/python/bin")

@@ -1,5 +1,6 @@
 """Unprivileged pods, with volumes of the CSI driver."""
 
+import re
 import secrets
 
 import pytest
@@ -45,7 +46,7 @@ def test_a_pod_trains_across_a_kill_and_an_upgrade_of_the_plugin(driver):
     pod.container["volumeMounts"].append({"name": "python", "mountPath": "/python"})
     pod.container["env"] = [{"name": "OMP_NUM_THREADS", "value": "1"}, {"name": "USER", "value": "trainer"}]
     pod.container["command"] = ["sh", "-c", TRAIN]
-    [pid] = admin.shell("pgrep -f '^/usr/local/bin/foreread csi'").split()
+    [pid] = re.findall(r"(\d+) /usr/local/bin/foreread csi", admin.shell("ps -o pid,args"))
     pod.start()
 
     wait(lambda: mount_total("opens") > opens or pod.phase() != "Running")
