@@ -136,7 +136,8 @@ def start(export):
         "-accel": "tcg",
         # NumPy needs x86-64-v2.
         "-cpu": "Nehalem",
-        "-smp": "2",
+        # With two cores, QEMU 7.2 at times crashes a kernel that patches its own code.
+        "-smp": "1",
         "-m": "4G",
         "-display": "none",
         "-monitor": "none",

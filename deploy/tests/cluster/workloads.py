@@ -30,7 +30,7 @@ USERS = {"vision": 1000, "speech": 1001}
 
 def wait(condition):
     """At the pace of an emulated node."""
-    return eventually(condition, 900, pause=2)
+    return eventually(condition, 900, pause=5)
 
 
 def install(*settings):
@@ -50,7 +50,15 @@ def await_driver():
 
 def on_mount(verb, *flags):
     command = ["sh", "-c", 'exec foreread "$0" "$MOUNT" "$@"', verb, *flags]
-    return kubectl("exec", "--namespace=foreread", "daemonset/foreread-mount-datasets", "--", *command).stdout
+    command = ["exec", "--namespace=foreread", "daemonset/foreread-mount-datasets", "--", *command]
+    # While a job keeps the emulated core busy, a server may take longer to answer than the command waits.
+    for _ in range(10):
+        done = kubectl(*command, check=False)
+        if "does not answer" not in done.stderr:
+            break
+        print(done.stderr)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def mount_status():
