@@ -63,7 +63,8 @@ def test_a_pod_trains_across_a_kill_and_an_upgrade_of_the_plugin(driver):
     wait(lambda: pod.phase() != "Running")
     assert pod.phase() == "Succeeded"
     assert pod.kubectl("logs", "trainer").stdout.splitlines().count("done") == 3
-    assert mount_total("opens") - opens == 3 * FILES
+    # The scout reads a few samples too.
+    assert mount_total("opens") - opens >= 3 * FILES
     assert "order from the scout" in on_mount("status")
     wait(lambda: mount_status()["cache_size"] == 48 << 20)
 
