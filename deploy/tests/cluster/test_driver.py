@@ -65,7 +65,7 @@ def test_a_pod_trains_across_a_kill_and_an_upgrade_of_the_plugin(driver):
     assert pod.kubectl("logs", "trainer").stdout.splitlines().count("done") == 3
     # The scout reads a few samples too.
     assert mount_total("opens") - opens >= 3 * FILES
-    assert "order from the scout" in on_mount("status")
+    assert re.search(r"Scout +named [1-9]", on_mount("status"))
     wait(lambda: mount_status()["cache_size"] == 48 << 20)
 
 
