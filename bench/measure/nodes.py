@@ -27,8 +27,6 @@ FILES = 5000
 CACHE_SHARE = 0.05
 MEMORY_MIB = 16
 LINK_SHARE = 1 / 3
-# How far the mounts are ahead of the ranks swings by several of the hundred steps that follow the kill.
-NOISE = 0.03
 
 
 @dataclass(frozen=True)
@@ -166,7 +164,7 @@ class Bench:
                 )
                 speed = self.speed_after_kill(run, runs["no-tier"]) if "no-tier" in runs else None
                 what = f"killed: speed from {self.settle_seconds} s after the kill, against no-tier"
-                yield Goal(what, speed, at_least=1 - NOISE)
+                yield Goal(what, speed, at_least=1)
             elif name != "local":
                 yield Goal(*share, at_most=0.02)
                 speed = runs["local"]["epochs"][1]["seconds"] / last["seconds"] if "local" in runs else None

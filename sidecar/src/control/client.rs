@@ -159,7 +159,7 @@ fn unreachable_mount(mount: &MountEntry, error: &anyhow::Error) -> anyhow::Error
             anyhow!("only the user who mounted {point} may see or steer it; run this as that user")
         }
         Some(ErrorKind::NotFound) => anyhow!(
-            "the control socket of {point} is not in {dir}; in a container, share that directory at the same path"
+            "the control socket of {point} is not in {dir}; ask in the container that runs the mount, or share that directory if the mount is yours alone"
         ),
         Some(ErrorKind::ConnectionRefused) => {
             anyhow!("the mount at {point} has no server; mount it again, or run `foreread unmount` on it")
