@@ -2,20 +2,17 @@
 
 import json
 import multiprocessing
-import os
 import pickle
 import subprocess
-import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from support import BINARY, mounted
 from torch.utils.data import dataloader
 
 from foreread._scout import loaders
-
-BINARY = os.environ["FOREREAD"]
 
 
 @dataclass
@@ -42,21 +39,8 @@ def site(tmp_path, monkeypatch):
     site = Site(tmp_path / "source", tmp_path / "a mount")
     monkeypatch.setenv("FOREREAD_SCOUT", str(site.mount))
     site.source.mkdir()
-    site.mount.mkdir()
-    flags = ["--cache-dir", tmp_path / "cache", "--cache-size", "2MiB", "--memory", "2MiB"]
-    sidecar = subprocess.Popen([BINARY, "mount", site.source, site.mount, *flags])
-    try:
-        while subprocess.run([BINARY, "status", site.mount], capture_output=True).returncode:
-            assert sidecar.poll() is None, "foreread did not mount"
-            time.sleep(0.02)
+    with mounted(site.source, site.mount, tmp_path / "cache", "--cache-size", "2MiB", "--memory", "2MiB"):
         yield site
-    finally:
-        sidecar.terminate()
-        try:
-            sidecar.wait(20)
-        finally:
-            sidecar.kill()
-            subprocess.run(["fusermount3", "-uz", site.mount], capture_output=True)
 
 
 @pytest.fixture

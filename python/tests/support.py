@@ -1,15 +1,37 @@
-"""Datasets and a training loop for the scout's tests. Spawned workers import them too."""
+"""A real mount, datasets and a training loop for the tests. Spawned workers import them too."""
 
 import os
 import random
+import subprocess
 import time
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy
 import torch
 
 FILES, FILE_BYTES = 600, 24_000
+BINARY = os.environ["FOREREAD"]
+
+
+@contextmanager
+def mounted(source, point, cache, *flags):
+    """Makes the mount point and mounts on it. It unmounts after a failure too."""
+    point.mkdir()
+    sidecar = subprocess.Popen([BINARY, "mount", source, point, "--cache-dir", cache, *flags])
+    try:
+        while subprocess.run([BINARY, "status", point], capture_output=True).returncode:
+            assert sidecar.poll() is None, "foreread did not mount"
+            time.sleep(0.02)
+        yield
+    finally:
+        sidecar.terminate()
+        try:
+            sidecar.wait(20)
+        finally:
+            sidecar.kill()
+            subprocess.run(["fusermount3", "-uz", point], capture_output=True)
 
 
 def make_files(root, count=FILES, pattern="images/{group}/{number}.jpg", content=None):

@@ -10,9 +10,8 @@ import wave
 
 import numpy
 import pytest
-from conftest import BINARY
 from PIL import Image
-from support import FILES, Files, make_files, train
+from support import BINARY, FILES, Files, make_files, train
 from torch.utils import data
 
 NOISE = numpy.random.default_rng(0).integers(0, 256, (90, 90, 3), "u1")

@@ -1,7 +1,6 @@
 """A real DataLoader with forked workers, and a stock gRPC client, on a real mount."""
 
 import json
-import os
 import random
 import subprocess
 import time
@@ -12,13 +11,13 @@ import pytest
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from support import BINARY, mounted
 from torch.utils.data import DataLoader, WeightedRandomSampler
 from torchvision.datasets import ImageFolder
 
 import foreread
 from foreread import _sidecar
 
-BINARY = os.environ["FOREREAD"]
 FILES, FILE_BYTES = 1500, 20_000
 
 
@@ -29,25 +28,13 @@ def content(name):
 @pytest.fixture
 def mount(tmp_path):
     source, point = tmp_path / "source", tmp_path / "mount"
-    point.mkdir()
     for number in range(FILES):
         file = source / f"class{number % 5}" / f"{number}.jpg"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content(file.name))
     budgets = ["--cache-size", f"{FILES * FILE_BYTES // 10}B", "--memory", "4MiB"]
-    sidecar = subprocess.Popen([BINARY, "mount", source, point, "--cache-dir", tmp_path / "cache", *budgets])
-    try:
-        while subprocess.run([BINARY, "status", point], capture_output=True).returncode:
-            assert sidecar.poll() is None, "foreread did not mount"
-            time.sleep(0.05)
+    with mounted(source, point, tmp_path / "cache", *budgets):
         yield point
-    finally:
-        sidecar.terminate()
-        try:
-            sidecar.wait(20)
-        finally:
-            sidecar.kill()
-            subprocess.run(["fusermount3", "-uz", point], capture_output=True)
 
 
 def check(path):
