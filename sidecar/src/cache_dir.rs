@@ -12,11 +12,10 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, bail, ensure};
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::{nearest_existing, resolve, shown};
 use rustix::fs::Access;
 use rustix::process::geteuid;
-
-use crate::mount_table::MountTable;
-use crate::paths::{nearest_existing, resolve, shown};
 
 pub const SOCKET_NAME: &str = "control.sock";
 pub const LOG_NAME: &str = "foreread.log";

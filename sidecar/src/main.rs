@@ -2,24 +2,12 @@
 
 mod cache_dir;
 mod commands;
-mod config;
 mod control;
-mod counters;
 mod demo;
-mod frozen;
-mod lock_times;
 mod mount;
-mod mount_table;
-mod passing;
-mod paths;
 mod preflight;
-mod processes;
 mod scout;
 mod settings;
-mod shared_cache;
-mod stat;
-mod steer;
-mod volume;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;

@@ -9,16 +9,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{anyhow, bail, ensure};
+use foreread_frozen as frozen;
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::{nearest_existing, shown};
 use foreread_proto::trace;
+use foreread_volume::config::Config;
 use rustix::fs::{Access, FileType};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::config::Config;
-use crate::mount_table::MountTable;
-use crate::paths::{nearest_existing, shown};
 use crate::settings::{Launch, Scope, sizes};
-use crate::{cache_dir, frozen, mount};
+use crate::{cache_dir, mount};
 
 /// How many of a view's top names must be missing for it to count as another dataset's.
 const NAMES_TRIED: usize = 64;

@@ -13,11 +13,11 @@ use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
+use foreread_host::paths::shown;
 use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal, setsid};
 
 use super::mount::{inherit_launch, supervise, this_program};
 use crate::cache_dir::LOG_NAME;
-use crate::paths::shown;
 use crate::settings::{Launch, Scope};
 
 #[derive(Args)]

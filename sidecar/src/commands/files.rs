@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::ensure;
 use clap::Args;
+use foreread_host::mount_table::{MountEntry, MountTable};
 use foreread_proto::control::{Operation, Progress};
 use foreread_proto::units::{format_count, format_size};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -13,7 +14,6 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::lists::PathList;
 use super::wording::{counted, percent};
 use crate::control::client::Client;
-use crate::mount_table::{MountEntry, MountTable};
 
 #[derive(Args)]
 pub struct Selection {

@@ -8,14 +8,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use foreread_frozen::{self as frozen, Difference, Entry, Numbering, View, Walk, WalkProgress};
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::{resolve, shown};
 use foreread_proto::text::printable;
 use foreread_proto::units::{format_count, format_size};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::wording::counted;
-use crate::frozen::{self, Difference, Entry, Numbering, View, Walk, WalkProgress};
-use crate::mount_table::MountTable;
-use crate::paths::{resolve, shown};
 use crate::preflight;
 
 /// Ultralytics replaces its `labels.cache` when that is out of date, and could not if it were frozen.
@@ -41,13 +41,15 @@ pub struct FreezeArgs {
     include_caches: bool,
 }
 
-impl WalkProgress for ProgressBar {
+struct WalkBar(ProgressBar);
+
+impl WalkProgress for WalkBar {
     fn listed(&self, names: u64) {
-        self.inc_length(names);
+        self.0.inc_length(names);
     }
 
     fn examined_one(&self) {
-        self.inc(1);
+        self.0.inc(1);
     }
 }
 
@@ -109,9 +111,9 @@ fn find_source(source: &Path) -> anyhow::Result<PathBuf> {
 fn walk(source: &Path, excluded: &[Vec<u8>], view_file: &Path) -> anyhow::Result<View> {
     let style =
         ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len} names found so far, {elapsed}")?;
-    let progress = ProgressBar::new(0).with_style(style);
+    let progress = WalkBar(ProgressBar::new(0).with_style(style));
     let view = Walk { source, excluded, view_file, progress: &progress }.run();
-    progress.finish_and_clear();
+    progress.0.finish_and_clear();
     view
 }
 

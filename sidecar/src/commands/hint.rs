@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::{ArgGroup, Args};
+use foreread_host::mount_table::MountTable;
+use foreread_volume::steer::PathHint;
 
 use super::lists::{PathList, read_indices};
 use super::wording::counted;
 use crate::control::client::Client;
-use crate::mount_table::MountTable;
-use crate::steer::PathHint;
 
 #[derive(Args)]
 #[command(

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use foreread_host::mount_table::MountEntry;
+use foreread_host::paths::shown;
+
 use super::bypass::Watch;
 use super::verdict;
 use super::wording::seconds;
 use crate::control::client::Client;
 use crate::control::report::Report;
 use crate::control::status::bypass_problem;
-use crate::mount_table::MountEntry;
-use crate::paths::shown;
 
 /// The kernel tells a mount of a close after the fact, and a read's wait is counted at its close.
 const LAST_CLOSES: Duration = Duration::from_millis(200);

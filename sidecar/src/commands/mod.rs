@@ -172,7 +172,10 @@ fn write_manual(dir: Option<PathBuf>) -> anyhow::Result<()> {
     };
     std::fs::create_dir_all(&dir).and_then(|()| clap_mangen::generate_to(public_commands(), &dir)).map_err(
         |error| {
-            anyhow::anyhow!("cannot write to {}: {error}; choose another --dir", crate::paths::shown(&dir))
+            anyhow::anyhow!(
+                "cannot write to {}: {error}; choose another --dir",
+                foreread_host::paths::shown(&dir)
+            )
         },
     )
 }

@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use clap::Args;
+use foreread_host::paths::shown;
 use foreread_proto::units::format_size;
+use foreread_volume::steer::Snapshot;
 use sd_notify::NotifyState;
 
 use super::{background, verdict, wording};
 use crate::control::report::Report;
-use crate::paths::shown;
 use crate::settings::{Launch, Options, Place, Scope};
-use crate::steer::Snapshot;
 use crate::{control, mount, preflight};
 
 pub const SETTINGS_HELP: &str = "Each option is also a variable (FOREREAD_CACHE_SIZE=50G) and a key of the config \

@@ -11,6 +11,8 @@ use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use anyhow::{Context, ensure};
 use clap::Args;
 use clap::builder::FalseyValueParser;
+use foreread_host::mount_table::{MountEntry, MountTable};
+use foreread_host::paths::{resolve, shown};
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::iterator::SignalsInfo;
@@ -22,8 +24,6 @@ use super::mount::SETTINGS_HELP;
 use super::{USAGE, suggest};
 use crate::control::client::Client;
 use crate::mount::namespace::{Cover, enter_again_if_within};
-use crate::mount_table::{MountEntry, MountTable};
-use crate::paths::{resolve, shown};
 use crate::settings::{self, Launch, Options, Place, Scope};
 use crate::{preflight, scout};
 

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
+use foreread_host::mount_table::MountTable;
 
 use super::{verdict, wording};
 use crate::control::client::Client;
 use crate::control::report::Report;
-use crate::mount_table::MountTable;
 
 #[derive(Args)]
 pub struct StatusArgs {

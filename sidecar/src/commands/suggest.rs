@@ -7,10 +7,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use anyhow::{anyhow, ensure};
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::shown;
 use foreread_proto::text::printable;
-
-use crate::mount_table::MountTable;
-use crate::paths::shown;
 
 /// The source's place, after `foreread run`.
 const SOURCE_POSITION: usize = 2;

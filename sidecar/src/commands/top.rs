@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use foreread_host::mount_table::{MountEntry, MountTable};
 use foreread_proto::control::Stream;
 use foreread_proto::units::format_count;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
@@ -21,7 +22,6 @@ use super::{verdict, wording};
 use crate::cache_dir;
 use crate::control::client::Client;
 use crate::control::report::Report;
-use crate::mount_table::{MountEntry, MountTable};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const BAR_CELLS: usize = 20;

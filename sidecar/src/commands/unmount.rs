@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use clap::Args;
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::shown;
 
-use crate::mount_table::MountTable;
-use crate::paths::shown;
 use crate::{cache_dir, mount};
 
 /// The server's last work is to save the cache's index and the trace.

@@ -6,10 +6,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
+use foreread_host::mount_table::MountEntry;
+use foreread_host::paths::shown;
 use foreread_proto::control::control_client::ControlClient;
 use foreread_proto::control::hint_request::Hint;
 use foreread_proto::control::reports_client::ReportsClient;
 use foreread_proto::control::{self as api, MAX_MESSAGE_BYTES, Operation};
+use foreread_volume::steer::PathHint;
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tokio::runtime::Runtime;
@@ -20,9 +23,6 @@ use super::report::Report;
 use super::socket;
 use super::status::terminal_safe;
 use crate::cache_dir;
-use crate::mount_table::MountEntry;
-use crate::paths::shown;
-use crate::steer::PathHint;
 
 /// How long a server may take to start or restart, or to tell its status.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use foreread_host::counter::{RECORDER, exported};
 use foreread_proto::control::Status;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -16,7 +17,6 @@ use tokio::time::{sleep, timeout};
 
 use super::socket::ACCEPT_PAUSE;
 use super::status::{CAUSES, Observer};
-use crate::counters::{RECORDER, exported};
 
 /// Scrapers must not use up the descriptors that reads need.
 const CONNECTIONS_AT_ONCE: usize = 8;
@@ -108,7 +108,7 @@ mod tests {
     use super::*;
 
     fn scrape() -> String {
-        let _registered = crate::counters::Counters::default();
+        let _registered = foreread_volume::counters::Counters::default();
         render(&Status::default())
     }
 

@@ -14,16 +14,16 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::Context;
+use foreread_host::paths::shown;
 use foreread_proto::control::control_server::ControlServer;
 use foreread_proto::control::reports_server::ReportsServer;
 use foreread_proto::control::{DESCRIPTORS, MAX_MESSAGE_BYTES};
+use foreread_volume::steer::Steer;
 use tokio::runtime::{Builder, Runtime};
 
 use self::service::Service;
 use self::status::Observer;
-use crate::paths::shown;
 use crate::settings::{Launch, reload};
-use crate::steer::Steer;
 
 /// Returns once the socket accepts connections. It serves until the process ends.
 pub fn start(launch: &Launch, steer: Arc<dyn Steer>) -> anyhow::Result<()> {

@@ -2,11 +2,11 @@
 
 use foreread_predictor::StreamUsage;
 use foreread_proto::control as api;
+use foreread_volume::config::Config;
+use foreread_volume::steer::Snapshot;
 use serde::Serialize;
 
 use super::status::describe;
-use crate::config::Config;
-use crate::steer::Snapshot;
 
 /// As JSON, it is the status with one more field.
 #[derive(Default, Serialize)]

@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
+use foreread_host::paths::{shown, stays_below};
 use foreread_proto::control::control_server::Control;
 use foreread_proto::control::hint_request::Hint;
 use foreread_proto::control::reports_server::Reports;
 use foreread_proto::control::{self as api, MAX_ITEMS, MAX_PATH_BYTES, Operation};
+use foreread_volume::steer::{FileOperation, PathHint, Peer, Progress, Steer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
@@ -18,8 +20,6 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::report::Report;
 use super::status::{Observer, terminal_safe};
-use crate::paths::{shown, stays_below};
-use crate::steer::{FileOperation, PathHint, Peer, Progress, Steer};
 
 /// Each call holds a thread and its paths. Eight ranks that hint at once still fit; more wait their turn.
 const CALLS_AT_ONCE: usize = 8;

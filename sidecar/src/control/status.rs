@@ -4,17 +4,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use foreread_host::paths::shown;
 use foreread_predictor::{Bottleneck, StreamReport};
 use foreread_proto::control as api;
 use foreread_proto::text::printable;
+use foreread_volume::config::Config;
+use foreread_volume::steer::{Snapshot, Steer, Totals};
 use parking_lot::Mutex;
 use tokio::task::JoinError;
 
 use super::report::Report;
-use crate::config::Config;
-use crate::paths::shown;
 use crate::settings::reload::Complaint;
-use crate::steer::{Snapshot, Steer, Totals};
 
 /// `run` repeats its note of a bypass more often than this, so the problem goes away with the job.
 pub const BYPASS_SHOWN_FOR: Duration = Duration::from_secs(15);

@@ -10,11 +10,10 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::Context;
 use foreread_fuse_shim::Connection;
+use foreread_host::passing;
+use foreread_volume::Inheritance;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
-
-use crate::passing;
-use crate::volume::Inheritance;
 
 /// Any other line is the cause of a failed start.
 pub const READY: &str = "ready\n";

@@ -19,7 +19,7 @@ use rustix::mount::UnmountFlags;
 pub use server::serve;
 pub use supervisor::supervise;
 
-use crate::paths::shown;
+use foreread_host::paths::shown;
 
 /// Unmounts directly where the process may, and otherwise through FUSE's set-user-id helper.
 pub fn detach(point: &Path, lazy: bool) -> anyhow::Result<()> {

@@ -11,13 +11,12 @@ use std::process::Command;
 use std::{env, fs, io};
 
 use anyhow::{Context, anyhow};
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::shown;
 use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_bind, mount_change, unmount};
 use rustix::process::{getegid, geteuid};
 use rustix::thread::UnshareFlags;
-
-use crate::mount_table::MountTable;
-use crate::paths::shown;
 
 /// The settings with which hosts forbid user namespaces, each with the value that does.
 const FORBIDDING_SYSCTLS: [(&str, &str); 3] = [

@@ -9,12 +9,12 @@ use std::sync::mpsc::sync_channel;
 use std::thread;
 
 use foreread_fuse_shim::Kernel;
+use foreread_volume::Volume;
+use foreread_volume::config::Config;
+use foreread_volume::steer::{Snapshot, Steer};
 use rustix::process::{Resource, Rlimit, Signal, getpid, getppid, getrlimit, kill_process, setrlimit};
 
 use super::handover::{Handover, READY};
-use crate::config::Config;
-use crate::steer::{Snapshot, Steer};
-use crate::volume::Volume;
 
 /// A terminal or a scheduler sends these to every process of a job, and the supervisor alone acts on them.
 const IGNORED_SIGNALS: [i32; 7] =
@@ -49,7 +49,7 @@ pub fn serve(
 
     let result = ended.recv()?;
     volume.close();
-    crate::lock_times::log();
+    foreread_volume::lock_times::log();
     on_end(volume.control.snapshot());
     // The process cannot end while one of its threads hangs on the source, so its exit is no sign to wait for.
     let _ = supervisor.shutdown(Shutdown::Write);

@@ -10,6 +10,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use foreread_fuse_shim::{Connection, MountOptions};
+use foreread_host::mount_table::{MountTable, device_name};
+use foreread_host::paths::shown;
+use foreread_volume::config::Config;
 use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
@@ -18,9 +21,6 @@ use rustix::process::{Signal, getpid, kill_process};
 use signal_hook::iterator::Signals;
 
 use super::handover::{Handover, READY};
-use crate::config::Config;
-use crate::mount_table::{MountTable, device_name};
-use crate::paths::shown;
 use crate::settings::{Launch, Scope};
 
 const STOP_SIGNALS: [i32; 4] = [SIGTERM, SIGINT, SIGHUP, SIGQUIT];

@@ -1,10 +1,5 @@
-//! The daemon's side of the scout, the Python module that tells a mount which files a job is about to open.
-//! `docs/scout.md` says what it does inside the job.
+//! Puts the scout in a job. `docs/scout.md` says what it does there.
 
 mod install;
-mod message;
-mod receive;
 
 pub use install::prepare;
-pub use message::REQUEST;
-pub use receive::{Mount, receive};

@@ -5,13 +5,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, ensure};
+use foreread_host::paths::{expand_home, shown, stays_below};
 use foreread_proto::text::printable;
+use foreread_volume::config::LimitRule;
 use serde::Deserialize;
 
 use super::Options;
 use super::values::{Bandwidth, Typed, Uid};
-use crate::config::LimitRule;
-use crate::paths::{expand_home, shown, stays_below};
 
 /// The settings reach the server in one environment variable, which Linux caps at 128 KiB.
 const MAX_FILE_BYTES: u64 = 32 << 10;

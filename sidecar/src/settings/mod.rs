@@ -22,10 +22,11 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 pub use self::options::Options;
-use crate::config::{Config, Limits};
-use crate::mount_table::MountTable;
-use crate::paths::{as_bytes, disk_size, expand_home, resolve, shown};
-use crate::{cache_dir, shared_cache};
+use crate::cache_dir;
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::{as_bytes, disk_size, expand_home, resolve, shown};
+use foreread_shared_cache as shared_cache;
+use foreread_volume::config::{Config, Limits};
 
 const DEFAULT_CACHE_SIZE: u64 = 200 << 30;
 const DEFAULT_MEMORY: u64 = 256 << 20;

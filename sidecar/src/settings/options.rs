@@ -8,11 +8,11 @@ use anyhow::anyhow;
 use clap::builder::BoolishValueParser;
 use clap::{Arg, Args, Command, FromArgMatches};
 use foreread_predictor::Tuning;
+use foreread_shared_cache::Url;
 use serde::{Deserialize, Serialize};
 
 use super::file::{Rule, Version};
 use super::values::{Address, Bandwidth, Count, Frequency, Size, Ttl, Typed};
-use crate::shared_cache::Url;
 
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
 #[command(about = None, long_about = None, mut_args = bare_switch)]

@@ -9,13 +9,13 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::Context;
+use foreread_host::paths::shown;
+use foreread_volume::config::Config;
+use foreread_volume::steer::Steer;
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
 
 use super::{Launch, sizes};
-use crate::config::Config;
-use crate::paths::shown;
-use crate::steer::Steer;
 
 /// Lets a writer that has truncated the file finish, and bounds the work that a busy directory causes.
 const SETTLE: Duration = Duration::from_millis(200);

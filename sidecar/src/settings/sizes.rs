@@ -1,9 +1,8 @@
 //! Warnings about sizes that are valid, but probably not what the user meant.
 
+use foreread_host::paths::{disk_size, shown};
 use foreread_proto::units::format_size;
-
-use crate::config::Config;
-use crate::paths::{disk_size, shown};
+use foreread_volume::config::Config;
 
 /// Nobody means fewer bytes than this, other than none. `--cache-size 4096` is more likely megabytes.
 const SMALLEST_MEANT: u64 = 64 << 10;

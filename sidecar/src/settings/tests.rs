@@ -1,7 +1,8 @@
 use std::fs;
 
+use foreread_volume::config::LimitRule;
+
 use super::*;
-use crate::config::LimitRule;
 
 /// A file as version 1 defines it. Every later version must go on reading it.
 const VERSION_1: &str = include_str!("version-1.toml");

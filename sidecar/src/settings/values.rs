@@ -6,9 +6,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use foreread_proto::units;
+use foreread_shared_cache::Url;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-
-use crate::shared_cache::Url;
 
 /// A parsed value with the text that it came from, which is how it is handed to the server process.
 #[derive(Clone)]

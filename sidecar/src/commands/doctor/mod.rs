@@ -13,14 +13,14 @@ use std::time::Instant;
 
 use anyhow::{Context, anyhow};
 use clap::Args;
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::{nearest_existing, resolve, shown};
 use foreread_proto::control::Status;
 use foreread_proto::units::{format_rate, format_size};
 use rustix::thread::{Uid, set_thread_res_uid};
 
 use super::background::{Scoped, first_error};
 use crate::control::client::Client;
-use crate::mount_table::MountTable;
-use crate::paths::{nearest_existing, resolve, shown};
 use crate::settings::{Launch, Options, Place};
 use crate::{cache_dir, preflight};
 

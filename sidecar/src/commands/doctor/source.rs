@@ -12,11 +12,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::anyhow;
+use foreread_host::paths::shown;
 use foreread_proto::units::{format_count, format_duration, format_rate};
 use parking_lot::RwLock;
 
 use super::Finding;
-use crate::paths::shown;
 use crate::preflight;
 
 /// Each has a file open, and a process may usually have 1,024.

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use crate::paths::exists;
+use foreread_host::paths::exists;
 
 /// After this many lookups, listing the directories is cheaper.
 const LOOKUPS: usize = 256;

@@ -19,7 +19,7 @@ use foreread_text::{SpoolError, SpoolLimits, without_zero_fraction};
 
 pub use self::paths::PathList;
 use self::reading::{Item, Reading};
-use crate::paths::{resolve, shown};
+use foreread_host::paths::{resolve, shown};
 
 /// A JSON list may be all one line.
 const LIMITS: SpoolLimits =

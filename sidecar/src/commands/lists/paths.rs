@@ -7,6 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use foreread_host::mount_table::{MountEntry, MountTable};
+use foreread_host::paths::{exists, normalize, resolve, shown};
 use foreread_predictor::index::PassedOver;
 use foreread_text::{from_windows_1252, has_extension, is_path_header};
 use rustix::fs::FileType;
@@ -14,8 +16,6 @@ use rustix::fs::FileType;
 use super::List;
 use super::existence::Existence;
 use super::reading::{Item, Reading};
-use crate::mount_table::{MountEntry, MountTable};
-use crate::paths::{exists, normalize, resolve, shown};
 
 /// How many of a reading's first items are looked up. Each lookup could be a round trip.
 const PROBES: usize = 24;

@@ -4,8 +4,9 @@ use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 
+use foreread_host::mount_table::MountEntry;
+
 use super::*;
-use crate::mount_table::MountEntry;
 
 /// A directory that stands in for a mount, with these files in `train`.
 struct Fake {

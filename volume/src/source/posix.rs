@@ -1,0 +1,229 @@
+//! The source as a mounted file system. No path follows a symlink, so one swapped in cannot lead outside.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+use foreread_fuse_shim::{Attr, Errno, FileType};
+use foreread_host::mount_table::{MountEntry, MountTable};
+use foreread_host::stat::{attr_of, device_of};
+use parking_lot::RwLock;
+use rustix::fs::{AtFlags, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
+use rustix::io::Result;
+
+use super::{Change, Freshness, ReadMode, Source};
+
+/// The most that the kernel's FUSE client asks for at once.
+const LISTING_BUFFER_BYTES: usize = 128 << 10;
+/// Just over NFS_READDIR_CACHE_USAGE_THRESHOLD in fs/nfs/dir.c.
+const STATS_FOR_READDIRPLUS: usize = 9;
+/// On these, inotify sees every change.
+const LOCAL_FILE_SYSTEMS: [&str; 7] = ["ext4", "xfs", "btrfs", "tmpfs", "zfs", "f2fs", "overlay"];
+
+pub struct Posix {
+    path: PathBuf,
+    /// The mount that held the path at the start.
+    first_mount: Option<MountEntry>,
+    /// `None` while the NAS is not mounted.
+    root: RwLock<Option<Root>>,
+    root_device: AtomicU64,
+    is_paged: OnceLock<bool>,
+}
+
+#[derive(Clone)]
+struct Root {
+    fd: Arc<OwnedFd>,
+    mount_id: u64,
+    stand_in_ino: Option<u64>,
+}
+
+fn mount_holding(path: &Path) -> Option<MountEntry> {
+    MountTable::read().ok()?.holding(path).cloned()
+}
+
+impl Posix {
+    pub fn new(path: &Path) -> Result<Posix> {
+        let first_mount = mount_holding(path);
+        let source = Posix {
+            path: path.into(),
+            first_mount,
+            root: RwLock::default(),
+            root_device: 0.into(),
+            is_paged: OnceLock::new(),
+        };
+        source.open_root(source.first_mount.as_ref())?;
+        Ok(source)
+    }
+
+    fn open_root(&self, mount: Option<&MountEntry>) -> Result<Root> {
+        let fd =
+            rustix::fs::open(&self.path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let stat =
+            rustix::fs::statx(&fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+        self.root_device.store(device_of(&stat), Relaxed);
+        let stand_in_ino = mount.filter(|mount| mount.invents_inode_numbers()).map(|mount| {
+            let names = [&mount.source, &mount.subtree, &self.path].map(|name| name.as_os_str().as_bytes());
+            xxhash_rust::xxh3::xxh3_64(&names.join(&0))
+        });
+        let root = Root { fd: Arc::new(fd), mount_id: mount.map_or(0, |mount| mount.id), stand_in_ino };
+        let _old = self.root.write().replace(root.clone());
+        Ok(root)
+    }
+
+    /// The root at the source's path now. It is opened again if another mount holds it, or if it `is_stale`.
+    fn follow(&self, is_stale: bool) -> Option<Root> {
+        let root = self.root.read().clone();
+        // A foreread mount there is this one, mounted in place.
+        let mount = mount_holding(&self.path).filter(|mount| !mount.is_foreread());
+        let (Some(mount), Some(first)) = (mount, &self.first_mount) else { return root };
+        if !is_stale && root.as_ref().is_some_and(|root| root.mount_id == mount.id) {
+            return root;
+        }
+        // The bare directory under an unmounted NAS must not pass for it.
+        let is_bare = !mount.point.starts_with(&first.point) && !mount.is_remote();
+        let opened = if is_bare { None } else { self.open_root(Some(&mount)).ok() };
+        if opened.is_none() {
+            let _old = self.root.write().take();
+        }
+        opened
+    }
+}
+
+impl Source for Posix {
+    fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+        let root = self.root.read().clone();
+        let root = root.or_else(|| self.follow(true)).ok_or(Errno::NOTCONN)?;
+        match open_beneath(&root.fd, path, flags) {
+            // The export may have been made anew.
+            Err(errno @ (Errno::STALE | Errno::NOTCONN)) => {
+                open_beneath(&self.follow(true).ok_or(errno)?.fd, path, flags)
+            }
+            result => result,
+        }
+    }
+
+    fn stat(&self, fd: &OwnedFd, freshness: Freshness) -> Result<Attr> {
+        let all_but_atime = StatxFlags::BASIC_STATS - StatxFlags::ATIME;
+        let version = StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::CTIME | StatxFlags::INO;
+        let (flags, wanted) = match freshness {
+            Freshness::AsShown => (AtFlags::empty(), StatxFlags::BASIC_STATS),
+            Freshness::AfterRead => (AtFlags::empty(), version),
+            Freshness::FromServer => (AtFlags::STATX_FORCE_SYNC, all_but_atime),
+        };
+        let stat = rustix::fs::statx(fd, "", flags | AtFlags::EMPTY_PATH, wanted)?;
+        Ok(attr_of(&stat, self.root_device.load(Relaxed)))
+    }
+
+    fn read(&self, fd: &OwnedFd, range: Range<u64>, mode: ReadMode) -> Result<Bytes> {
+        super::reads::read(fd, range, mode, &self.is_paged)
+    }
+
+    fn list(&self, dir: &OwnedFd, found: &mut dyn FnMut(&[u8], FileType) -> Result<()>) -> Result<()> {
+        let mut buffer: Box<[MaybeUninit<u8>]> = Box::new_uninit_slice(LISTING_BUFFER_BYTES);
+        let mut entries = RawDir::new(dir, &mut buffer);
+        let omits_types = self.first_mount.as_ref().is_some_and(omits_types);
+        let mut last = Vec::new();
+        while let Some(entry) = entries.next().transpose()? {
+            let name = entry.file_name().to_bytes();
+            let kind = match entry.file_type() {
+                _ if name == b"." || name == b".." => continue,
+                FileType::Unknown => match rustix::fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW) {
+                    Err(Errno::NOENT) => continue,
+                    stat => FileType::from_raw_mode(stat?.st_mode),
+                },
+                kind => kind,
+            };
+            found(name, kind)?;
+            if omits_types {
+                name.clone_into(&mut last);
+                if entries.is_buffer_empty() {
+                    ask_for_types(dir, &last);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn change(&self, fd: &OwnedFd, change: Change) -> Result<usize> {
+        change.apply(fd)
+    }
+
+    fn is_local(&self) -> bool {
+        self.first_mount.as_ref().is_some_and(|mount| LOCAL_FILE_SYSTEMS.contains(&mount.fs_type.as_str()))
+    }
+
+    fn follow_mount(&self) -> Option<u64> {
+        self.follow(false).map(|root| root.mount_id)
+    }
+
+    fn is_mounted(&self) -> bool {
+        self.root.read().is_some()
+    }
+
+    fn stand_in_ino(&self) -> Option<u64> {
+        self.root.read().as_ref()?.stand_in_ino
+    }
+}
+
+/// Whether its listings lack the types of entries, unless `ask_for_types` is called. NFS v4 has them by Linux 6.12.
+fn omits_types(mount: &MountEntry) -> bool {
+    let is_old_kernel = || {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        release.split('.').map_while(|number| number.parse::<u32>().ok()).lt([6, 12])
+    };
+    mount.fs_type == "nfs" || (mount.fs_type == "nfs4" && is_old_kernel())
+}
+
+/// Makes Linux's NFS client list the next entries with their types, which would otherwise cost a round trip each.
+/// It does that for a program that has just called `stat` in the directory. These calls need no answer from the server.
+fn ask_for_types(dir: &OwnedFd, listed: &[u8]) {
+    for _ in 0..STATS_FOR_READDIRPLUS {
+        let _ = rustix::fs::statx(
+            dir,
+            listed,
+            AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC,
+            StatxFlags::TYPE,
+        );
+    }
+}
+
+/// A path to exactly this descriptor's file, for the calls that take no such descriptor.
+pub fn path_to(fd: &OwnedFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_raw_fd())
+}
+
+pub fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {
+    if dir.is_empty() { name.to_vec() } else { [dir, b"/", name].concat() }
+}
+
+fn open_beneath(root: &OwnedFd, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+    let (flags, mode) = (flags | OFlags::CLOEXEC | OFlags::NOFOLLOW, Mode::empty());
+    if path.is_empty() {
+        // Opening "." would need the right to search the root.
+        return match flags.contains(OFlags::PATH) {
+            true => rustix::io::fcntl_dupfd_cloexec(root, 0),
+            false => rustix::fs::openat(root, ".", flags, mode),
+        };
+    }
+    match rustix::fs::openat2(root, path, flags, mode, ResolveFlags::NO_SYMLINKS | ResolveFlags::BENEATH) {
+        // Linux before 5.6, an older seccomp profile, or a path longer than the kernel takes at once.
+        Err(Errno::NOSYS | Errno::PERM | Errno::NAMETOOLONG) => open_step_by_step(root, path, flags),
+        result => result,
+    }
+}
+
+fn open_step_by_step(root: &OwnedFd, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+    let step = OFlags::PATH | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut names = path.split(|&byte| byte == b'/');
+    let last = names.next_back().unwrap_or_default();
+    let mut dir = None;
+    for name in names {
+        dir = Some(rustix::fs::openat(dir.as_ref().unwrap_or(root), name, step, Mode::empty())?);
+    }
+    rustix::fs::openat(dir.as_ref().unwrap_or(root), last, flags, Mode::empty())
+}
