@@ -148,7 +148,9 @@ impl Engine {
         let Engine { world, streams, .. } = self;
         match (action, outcome) {
             (Action::Fetch { .. }, Outcome::Done { .. }) => self.prefetched += 1,
-            (Action::Revalidate { file, .. }, Outcome::Done { .. }) => world.store.mark_checked(file, now),
+            (Action::Revalidate { file, vouched, .. }, Outcome::Done { .. }) => {
+                world.store.mark_checked(file, now, vouched);
+            }
             (Action::ReadManifest { file, user }, _) => {
                 world.catalog.finished(file, user);
             }
@@ -162,7 +164,10 @@ impl Engine {
     /// Finds room for a file that was just opened on the source, by a fetch or for a reader that missed.
     /// It counts as checked against the source now. Placing a held file again replaces its room.
     pub fn place(&mut self, now: Time, file: FileId, bytes: u64) -> Placement {
-        self.world.store.place(now, file, bytes, self.world.fetches.is_fetching(file))
+        let World { store, fetches, .. } = &mut self.world;
+        let placement = store.place(now, file, bytes, fetches.is_fetching(file));
+        store.mark_checked(file, now, fetches.is_fetching_vouched(file));
+        placement
     }
 
     /// As `place`, for a file that a user asked for: on disk or nowhere. A pinned file is never evicted.

@@ -22,9 +22,14 @@ const FETCHES_BESIDE_A_MISS: u32 = 128;
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
+struct Flight {
+    /// The stream that asked, if one did.
+    stream: Option<u64>,
+    is_vouched_fetch: bool,
+}
+
 pub struct Fetches {
-    /// With the id of the stream that asked, if one did.
-    in_flight: HashMap<(FileId, bool), Option<u64>>,
+    in_flight: HashMap<(FileId, bool), Flight>,
     max: u32,
     depth: Depth,
     limit: f64,
@@ -89,12 +94,17 @@ impl Fetches {
         self.in_flight.contains_key(&(file, true))
     }
 
+    pub fn is_fetching_vouched(&self, file: FileId) -> bool {
+        self.in_flight.get(&(file, true)).is_some_and(|flight| flight.is_vouched_fetch)
+    }
+
     pub fn is_in_flight(&self, action: Action) -> bool {
         self.in_flight.contains_key(&key(action))
     }
 
     pub fn start(&mut self, action: Action, stream: Option<u64>) {
-        self.in_flight.insert(key(action), stream);
+        let is_vouched_fetch = matches!(action, Action::Fetch { vouched: true, .. });
+        self.in_flight.insert(key(action), Flight { stream, is_vouched_fetch });
         self.depth.started(self.count());
     }
 
@@ -115,7 +125,7 @@ impl Fetches {
             }
             _ => {}
         }
-        self.in_flight.remove(&key(action))?
+        self.in_flight.remove(&key(action))?.stream
     }
 
     pub fn note_miss(&mut self) {

@@ -9,12 +9,15 @@ use crate::{FileId, UserId};
 pub const PLAN_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Work on the source. Each action is answered by exactly one [`crate::Engine::finished`].
+///
+/// `vouched` says that the plan knows the file as a dataset's sample or a sample's companion, so this action's look
+/// at the source may stand in for that of the next open. Any other file may be a checkpoint that is about to change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
     /// Open the file as `user`, ask [`crate::Engine::place`] where it goes, and read it there.
-    Fetch { file: FileId, user: UserId },
+    Fetch { file: FileId, user: UserId, vouched: bool },
     /// Check that a held file has not changed, so that its next open need not.
-    Revalidate { file: FileId, user: UserId },
+    Revalidate { file: FileId, user: UserId, vouched: bool },
     /// List the directory, and tell [`crate::Event::Listing`].
     List { dir: FileId, user: UserId },
     /// Parse the file with [`crate::index::Manifest::parse`], and tell [`crate::Event::Manifest`].

@@ -51,11 +51,13 @@ impl World {
         !self.store.holds(file) && !self.fetches.is_fetching(file) && self.tree.kind(file) == Some(Kind::File)
     }
 
-    /// Whether the file is held, and has used up more than `share` of the time that a check holds for.
-    pub fn needs_check(&self, file: FileId, share: f64) -> bool {
-        let age = || self.settings.metadata_ttl.map(|ttl| ttl.min(Time::from_secs(1 << 26)).mul_f64(share));
-        self.store.holds(file)
-            && self.store.is_older(file, self.now, age())
-            && !self.fetches.is_fetching(file)
+    /// Whether the file is held, and its check has used up more than `share` of the time that it holds for. A file
+    /// that the plan vouches for also needs a check that says so.
+    pub fn needs_check(&self, file: FileId, share: f64, vouched: bool) -> bool {
+        if !self.store.holds(file) || self.fetches.is_fetching(file) {
+            return false;
+        }
+        let age = self.settings.metadata_ttl.map(|ttl| ttl.min(Time::from_secs(1 << 26)).mul_f64(share));
+        self.store.is_older(file, self.now, age) || (vouched && !self.store.is_vouched(file))
     }
 }

@@ -118,10 +118,14 @@ impl Store {
         self.entry(file).is_some_and(|entry| entry.checked == 0 || is_old(entry.checked))
     }
 
-    pub fn mark_checked(&mut self, file: FileId, now: Time) {
+    pub fn is_vouched(&self, file: FileId) -> bool {
+        self.entry(file).is_some_and(|entry| entry.vouched)
+    }
+
+    pub fn mark_checked(&mut self, file: FileId, now: Time, vouched: bool) {
         let slot = self.state(file).slot;
         if let Some(entry) = self.slab.get_mut(slot as usize) {
-            entry.checked = stamp(now);
+            (entry.checked, entry.vouched) = (stamp(now), vouched);
         }
     }
 

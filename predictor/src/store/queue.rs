@@ -8,8 +8,10 @@ pub const NIL: u32 = u32::MAX;
 pub struct Entry {
     pub file: FileId,
     pub bytes: u64,
-    /// When the source last vouched for it, as a [`super::stamp`]. 0: never.
+    /// When it was last checked against the source, as a [`super::stamp`]. 0: never.
     pub checked: u32,
+    /// That check was made by an action that vouched for it.
+    pub vouched: bool,
     pub tier: Tier,
     pub pinned: bool,
     /// Prefetched, and not opened since.
@@ -21,8 +23,8 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(file: FileId, bytes: u64, tier: Tier, checked: u32) -> Entry {
-        let (pinned, unread, queued) = (false, false, false);
-        Entry { file, bytes, checked, tier, pinned, unread, queued, newer: NIL, older: NIL }
+        let (vouched, pinned, unread, queued) = (false, false, false, false);
+        Entry { file, bytes, checked, vouched, tier, pinned, unread, queued, newer: NIL, older: NIL }
     }
 
     pub fn cost(&self) -> u64 {

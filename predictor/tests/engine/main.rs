@@ -9,6 +9,7 @@ mod mount;
 mod properties;
 mod scouts;
 mod usage;
+mod vouching;
 
 use mount::{Counts, Mount};
 

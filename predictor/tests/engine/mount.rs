@@ -16,6 +16,8 @@ pub struct Counts {
     pub misses: u64,
     /// Opens of a held file whose check had run out.
     pub stale: u64,
+    /// Opens of a held file whose last check did not vouch for it.
+    pub unvouched: u64,
     pub fetches: u64,
     pub checks: u64,
     pub disk_writes: u64,
@@ -39,6 +41,8 @@ pub struct Mount {
     pub is_failing: bool,
     /// Every file that the plan asked for.
     pub prefetched: HashSet<FileId>,
+    /// The files whose last fetch or check vouched for them.
+    pub vouched: HashSet<FileId>,
     pub held: HashMap<FileId, (Tier, Time)>,
     /// Each id's parent, name and kind. The root is not used.
     names: Vec<(FileId, String, Kind)>,
@@ -68,6 +72,7 @@ impl Mount {
             pace: Duration::from_millis(1),
             is_failing: false,
             prefetched: HashSet::new(),
+            vouched: HashSet::new(),
             held: HashMap::new(),
             names: vec![(FileId::ROOT, String::new(), Kind::Dir)],
             ids: HashMap::new(),
@@ -166,6 +171,7 @@ impl Mount {
             Some(&(_, checked)) => {
                 self.counts.stale +=
                     u64::from(self.settings.metadata_ttl.is_some_and(|ttl| checked + ttl < self.now));
+                self.counts.unvouched += u64::from(!self.vouched.contains(&file));
                 Served::Hit
             }
             None if self.in_flight.iter().any(is_fetch) => Served::Late,
@@ -175,6 +181,7 @@ impl Mount {
         self.tell(Event::Open { file, reader, served, waited: Duration::ZERO });
         if served == Served::Miss {
             self.counts.misses += 1;
+            self.vouched.remove(&file);
             self.fetch(file);
         }
         self.wait(self.pace);
@@ -239,6 +246,13 @@ impl Mount {
                 let content = Manifest::parse(self.names[file.index()].1.as_bytes(), text.len() as u64, text);
                 self.engine.observe(self.now, &Event::Manifest { file, content });
             }
+        }
+        match action {
+            Action::Fetch { file, vouched: true, .. } | Action::Revalidate { file, vouched: true, .. } => {
+                self.vouched.insert(file);
+            }
+            Action::Fetch { file, .. } | Action::Revalidate { file, .. } => _ = self.vouched.remove(&file),
+            _ => {}
         }
         Outcome::Done { bytes: SIZE, took: FETCH_TIME }
     }

@@ -68,7 +68,7 @@ impl<'a> Oracle<'a> {
             evictions.extend(placement.evict);
             self.planned += 1;
             self.free_fetches -= 1;
-            return Some(Action::Fetch { file: open.file, user: open.reader.user });
+            return Some(Action::Fetch { file: open.file, user: open.reader.user, vouched: true });
         }
         None
     }

@@ -41,8 +41,8 @@ impl Actions {
     }
 
     pub fn carry_out(&self, action: Action) -> Outcome {
-        let (Action::Fetch { file: id, user }
-        | Action::Revalidate { file: id, user }
+        let (Action::Fetch { file: id, user, .. }
+        | Action::Revalidate { file: id, user, .. }
         | Action::List { dir: id, user }
         | Action::ReadManifest { file: id, user }) = action;
         let (fetch, kind) =

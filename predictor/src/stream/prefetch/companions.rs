@@ -31,6 +31,8 @@ struct Habit {
 struct Claim {
     opens_due: u32,
     latest: u64,
+    /// As its sample is.
+    vouched: bool,
 }
 
 #[derive(Default)]
@@ -100,7 +102,14 @@ impl Companions {
     }
 
     /// Claims the sample's companions. Those of the last `samples_ahead` samples stay claimed.
-    pub fn claim_for(&mut self, world: &mut World, sample: FileId, owner: Owner, samples_ahead: u32) {
+    pub fn claim_for(
+        &mut self,
+        world: &mut World,
+        sample: FileId,
+        vouched: bool,
+        owner: Owner,
+        samples_ahead: u32,
+    ) {
         let limit = samples_ahead as usize * self.count() as usize;
         for habit in self.habits.iter().filter(|habit| habit.is_trusted) {
             match habit.rule.apply(&world.tree, sample) {
@@ -108,9 +117,13 @@ impl Companions {
                     self.claims_made += 1;
                     let claim = self.claimed.entry(file).or_insert_with(|| {
                         world.store.claim(file, owner);
-                        Claim { opens_due: 0, latest: 0 }
+                        Claim { opens_due: 0, latest: 0, vouched }
                     });
-                    *claim = Claim { opens_due: claim.opens_due.saturating_add(1), latest: self.claims_made };
+                    *claim = Claim {
+                        opens_due: claim.opens_due.saturating_add(1),
+                        latest: self.claims_made,
+                        vouched,
+                    };
                     self.claim_order.push_back((file, self.claims_made));
                     self.to_fetch.push_back(file);
                 }
@@ -140,10 +153,12 @@ impl Companions {
         let mut listings =
             std::iter::from_fn(|| self.to_list.pop_front()).map(|dir| Action::List { dir, user });
         listings.find(|&action| !world.fetches.is_in_flight(action)).or_else(|| {
-            std::iter::from_fn(|| self.to_fetch.pop_front()).find_map(|file| match file {
-                _ if !self.claimed.contains_key(&file) => None,
-                _ if world.needs_fetch(file) => Some(Action::Fetch { file, user }),
-                _ => world.needs_check(file, 0.5).then_some(Action::Revalidate { file, user }),
+            std::iter::from_fn(|| self.to_fetch.pop_front()).find_map(|file| {
+                let vouched = self.claimed.get(&file)?.vouched;
+                if world.needs_fetch(file) {
+                    return Some(Action::Fetch { file, user, vouched });
+                }
+                world.needs_check(file, 0.5, vouched).then_some(Action::Revalidate { file, user, vouched })
             })
         })
     }

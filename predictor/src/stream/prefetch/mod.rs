@@ -245,8 +245,10 @@ impl Prefetcher {
             return;
         }
         let fetches = if self.fits(known) { WARM_FITTING } else { WARM_ROTATING };
-        // Files from an earlier run are all unchecked, so the first epoch sweeps faster.
-        let least = if known.journal.epochs_ended == 0 { MAX_CHECKS_FOR_AN_OPEN } else { 0.0 };
+        // Files from an earlier run are unchecked, and so are those that readers fetched. A fast sweep finds them.
+        let is_behind =
+            known.journal.epochs_ended == 0 || self.warm.as_ref().is_some_and(|warm| !warm.has_swept);
+        let least = if is_behind { MAX_CHECKS_FOR_AN_OPEN } else { 0.0 };
         let checks =
             self.checks_for_an_open(world, known).map_or(0.0, |checks| (checks * SWEEPS_IN_A_TTL).max(least));
         if let Some(warm) = &mut self.warm {
@@ -280,7 +282,10 @@ impl Prefetcher {
             }
             if known.journal.tick() >= self.checks_rest_until {
                 match self.next_check(world, known) {
-                    Some(file) => return Some(Action::Revalidate { file, user }),
+                    Some(file) => {
+                        let vouched = known.vouches_for(&world.tree, file);
+                        return Some(Action::Revalidate { file, user, vouched });
+                    }
                     None => self.checks_rest_until = known.journal.tick() + 1,
                 }
             }
@@ -290,7 +295,7 @@ impl Prefetcher {
                 planned.or_else(|| self.warm.as_mut()?.next_fetch(world, &known.journal.epoch, capacity))?;
             self.claim_companions(world, known, file);
             if world.needs_fetch(file) {
-                return Some(Action::Fetch { file, user });
+                return Some(Action::Fetch { file, user, vouched: known.vouches_for(&world.tree, file) });
             }
         }
     }
@@ -301,7 +306,8 @@ impl Prefetcher {
 
     fn claim_companions(&mut self, world: &mut World, known: &Recogniser, sample: FileId) {
         if self.companions.count() > 0 {
-            self.companions.claim_for(world, sample, self.owner, 2 * self.claims(known) + 64);
+            let vouched = known.vouches_for(&world.tree, sample);
+            self.companions.claim_for(world, sample, vouched, self.owner, 2 * self.claims(known) + 64);
         }
     }
 
@@ -344,13 +350,17 @@ impl Prefetcher {
         let horizon = reach_of_a_job(known, self.check_horizon?);
         for i in 0..known.passes.all.len() {
             let reach = known.passes.reach_of(i, horizon, horizon);
-            let mut due =
-                std::iter::from_fn(|| (reach > 0).then(|| known.passes.all[i].pass.next_due(reach))?);
-            if let Some(file) = due.find(|&file| world.needs_check(file, 0.5)) {
-                return Some(file);
+            while reach > 0
+                && let Some(file) = known.passes.all[i].pass.next_due(reach)
+            {
+                if world.store.holds(file)
+                    && world.needs_check(file, 0.5, known.vouches_for(&world.tree, file))
+                {
+                    return Some(file);
+                }
             }
         }
-        self.warm.as_mut()?.next_check(world)
+        self.warm.as_mut()?.next_check(world, |file| known.vouches_for(&world.tree, file))
     }
 
     pub fn finished(&mut self, world: &mut World, known: &Recogniser, action: Action, outcome: Outcome) {
@@ -375,9 +385,14 @@ impl Prefetcher {
             return Duration::ZERO;
         }
         let seconds = match &self.warm {
-            // All that an order would add to a dataset that fits is checks ahead of use.
+            // All that an order would add to a dataset that fits is checks ahead of use, and proof that it is one.
             Some(warm)
                 if self.fits(known)
+                    && known
+                        .journal
+                        .recent
+                        .back()
+                        .is_some_and(|seen| known.vouches_for(&world.tree, seen.open.file))
                     && (known.is_young() || self.checks_for_an_open(world, known).is_some()) =>
             {
                 let left = if known.journal.epochs_ended == 0 { warm.left() } else { 0 };

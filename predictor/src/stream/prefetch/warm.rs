@@ -32,6 +32,8 @@ pub struct Warm {
     credit: u32,
     check_cursor: u32,
     check_credit: f64,
+    /// The sweep has been through the whole list.
+    pub has_swept: bool,
 }
 
 impl Warm {
@@ -48,6 +50,7 @@ impl Warm {
             credit: 0,
             check_cursor: 0,
             check_credit: 0.0,
+            has_swept: false,
         }
     }
 
@@ -109,12 +112,13 @@ impl Warm {
         None
     }
 
-    pub fn next_check(&mut self, world: &World) -> Option<FileId> {
+    pub fn next_check(&mut self, world: &World, vouches_for: impl Fn(FileId) -> bool) -> Option<FileId> {
         while self.check_credit >= 1.0 {
             self.check_credit -= 1.0;
             self.check_cursor = (self.check_cursor + 1) % self.list.len().max(1);
+            self.has_swept |= self.check_cursor == 0;
             let &file = self.list.files().get(self.check_cursor as usize)?;
-            if world.needs_check(file, CHECK_AT) {
+            if world.needs_check(file, CHECK_AT, vouches_for(file)) {
                 return Some(file);
             }
         }

@@ -75,6 +75,11 @@ impl Dataset {
         sort_of(tree, file) == self.sort
     }
 
+    /// Whether its files are pictures, sound or video.
+    pub fn is_media(&self) -> bool {
+        matches!(self.sort, Sort::Family(_))
+    }
+
     pub fn is_within_reach(&self, world: &World, file: FileId) -> bool {
         world.tree.ancestry(file).skip(1).take(MAX_CLIMB + 1).any(|dir| world.is_within(self.root, dir))
     }

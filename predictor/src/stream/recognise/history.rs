@@ -25,6 +25,10 @@ const MAX_RECORDED: usize = 3;
 const OPENS_TO_MATCH: usize = 12;
 /// So many of the dataset's lists are also tried without the files that went unread.
 const LISTS_TO_TRIM: usize = 2;
+/// Two orders are compared by this many of the latest steps from one file to the next...
+const STEPS_TO_COMPARE: usize = 48;
+/// ...and only in a dataset of this many files, where a pool of threads cannot mix them all by chance.
+const FILES_TO_COMPARE: u32 = 256;
 
 struct Recorded {
     files: Arc<Sequence>,
@@ -45,6 +49,8 @@ pub struct History {
     pub unexplained_epochs: u32,
     /// The files of the earlier epoch that the present one is like.
     pub members: Option<Arc<Sequence>>,
+    /// The present epoch reads them in an order that owes nothing to that one's.
+    pub is_reshuffled: bool,
     /// What the job's list may be, given those.
     pub lists: Vec<List>,
 }
@@ -131,8 +137,28 @@ impl History {
         !self.lists.is_empty()
     }
 
+    /// In a shuffle, 38% of the steps lead back by over an eighth of the earlier order. Readers that keep to that
+    /// order take hardly any such step. Each thread's steps are its own, as threads may be far apart.
+    pub fn compare_order(&mut self, epoch: &Epoch) {
+        let Some(earlier) = self.members.as_ref().filter(|files| files.len() >= FILES_TO_COMPARE) else {
+            return;
+        };
+        if self.is_reshuffled {
+            return;
+        }
+        let mut next_positions: BTreeMap<u32, u32> = BTreeMap::new();
+        let latest_first = epoch.files.iter().zip(&epoch.threads).rev().take(FILES_TO_COMPARE as usize);
+        let steps = latest_first.filter_map(|(&file, &thread)| {
+            let position = earlier.position(file)?;
+            let next = next_positions.insert(thread, position)?;
+            Some(position.saturating_sub(next))
+        });
+        let leaps_back = steps.take(STEPS_TO_COMPARE).filter(|&back| back > earlier.len() / 8).count();
+        self.is_reshuffled = leaps_back >= STEPS_TO_COMPARE / 4;
+    }
+
     pub fn unmatch(&mut self) {
-        (self.members, self.lists) = (None, Vec::new());
+        (self.members, self.is_reshuffled, self.lists) = (None, false, Vec::new());
     }
 }
 

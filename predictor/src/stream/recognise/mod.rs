@@ -10,6 +10,7 @@ mod list;
 mod passes;
 mod scouted;
 mod seed_search;
+mod vouch;
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -305,12 +306,13 @@ impl Recogniser {
             }
             self.try_known(world);
         }
-        if self.trials.strays.is_multiple_of(MATCH_EVERY)
-            && self.history.match_up(&self.first_opens, &self.dataset)
-        {
-            // These lists are new, and have had none of the time.
-            self.search.outdate();
-            self.search.spent = Duration::ZERO;
+        if self.trials.strays.is_multiple_of(MATCH_EVERY) {
+            if self.history.match_up(&self.first_opens, &self.dataset) {
+                // These lists are new, and have had none of the time.
+                self.search.outdate();
+                self.search.spent = Duration::ZERO;
+            }
+            self.history.compare_order(&self.journal.epoch);
         }
     }
 

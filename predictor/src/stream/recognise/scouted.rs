@@ -150,7 +150,7 @@ impl Scouted {
     pub fn next_check(&mut self, world: &World, horizon: u32) -> Option<FileId> {
         let (feeds, horizon) = self.planning(world.now, horizon);
         let mut due = feeds.into_iter().flat_map(|feed| std::iter::from_fn(move || feed.next_due(horizon)));
-        due.find(|&file| world.needs_check(file, 0.5))
+        due.find(|&file| world.needs_check(file, 0.5, true))
     }
 
     pub fn describe(&self) -> String {
