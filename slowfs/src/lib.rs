@@ -2,8 +2,9 @@
 //!
 //! A lookup, an open, a read, a write and every 200 directory entries each cost one round trip, and all bytes
 //! share one link. A waiting request holds no thread, so any number can be in flight. Pages are dropped at
-//! each open, as for a dataset larger than memory. As on NFS, the server judges permissions, and a file that
-//! was replaced in the backing directory gives ESTALE.
+//! each open, as for a dataset larger than memory. As on NFS, the server judges permissions, an open checks
+//! the name and the attributes anew (close-to-open), and a file that was replaced in the backing directory
+//! gives ESTALE.
 
 mod caller;
 mod link;
@@ -33,7 +34,7 @@ pub struct Behaviour {
     pub round_trip: Duration,
     /// `None`: no limit.
     pub bytes_per_second: Option<u64>,
-    /// How long the kernel may keep names and attributes.
+    /// How long the kernel may keep names and attributes between opens. Zero is NFS's `noac`.
     pub attribute_cache: Duration,
     /// Every request waits until this is cleared.
     pub hang: bool,
@@ -45,12 +46,19 @@ pub struct Behaviour {
     pub fail_writes: Option<i32>,
     /// Fails `fsync` and the `close` of a file open for writing, where NFS reports a full disk.
     pub fail_syncs: Option<i32>,
+    /// Fails `flock` and `fcntl` locks, as NFS does without its lock service. It counts only if it is set at
+    /// the mount, which is when the kernel asks whether to keep locks itself.
+    pub fail_locks: Option<i32>,
+    /// Paths in the backing directory that nobody may open, though their modes and times are as before.
+    pub denied: Vec<PathBuf>,
     /// `.snapshot` can be entered, but is not listed.
     pub hide_snapshots: bool,
     /// Names match whatever their ASCII case.
     pub ignore_case: bool,
     /// Times have no fraction of a second, as on an old server.
     pub whole_seconds: bool,
+    /// The mtime stands in for the ctime, as on Samba, sshfs and rclone.
+    pub no_ctime: bool,
     /// Has an effect only when served by root.
     pub root_squash: bool,
 }
@@ -59,9 +67,13 @@ pub struct Behaviour {
 pub struct Counters {
     /// Round trips begun, whether they failed or not.
     pub operations: u64,
+    pub lookups: u64,
     pub opens: u64,
+    pub reads: u64,
     pub bytes_read: u64,
     pub bytes_written: u64,
+    /// By `copy_file_range`, on the server. They do not cross the link.
+    pub bytes_copied: u64,
     /// Requests that a hang or a pause is holding now.
     pub held: u64,
 }
@@ -88,8 +100,10 @@ impl Nas {
         let (at, timer) = (mountpoint.clone(), link.clone());
         thread::Builder::new().name("slowfs".into()).spawn(move || {
             isolate_thread();
+            let kernel = file_system.kernel();
             match Session::new(file_system, at, &config) {
                 Ok(session) => thread::scope(|scope| {
+                    kernel.get_or_init(|| session.notifier());
                     scope.spawn(|| timer.deliver());
                     let _ = report.send(Ok(()));
                     let _ = session.run();

@@ -13,6 +13,7 @@ use crate::{Behaviour, Counters};
 
 #[derive(Clone, Copy)]
 pub enum Trip {
+    Lookup,
     Metadata,
     /// A directory's entries after the first batch.
     Listing,
@@ -25,7 +26,11 @@ pub enum Trip {
     Write {
         bytes: u64,
     },
+    Copy {
+        bytes: u64,
+    },
     Sync,
+    Lock,
 }
 
 /// Carries out a request, or reports the injected error that it is given.
@@ -150,9 +155,10 @@ impl State {
     fn failure(&self, trip: Trip) -> Option<i32> {
         self.behaviour.fail_all.or(match trip {
             Trip::Read { .. } => self.behaviour.fail_reads,
-            Trip::Write { .. } | Trip::Create => self.behaviour.fail_writes,
+            Trip::Write { .. } | Trip::Copy { .. } | Trip::Create => self.behaviour.fail_writes,
             Trip::Sync => self.behaviour.fail_syncs,
-            Trip::Metadata | Trip::Listing | Trip::Open => None,
+            Trip::Lock => self.behaviour.fail_locks,
+            Trip::Lookup | Trip::Metadata | Trip::Listing | Trip::Open => None,
         })
     }
 }
@@ -165,9 +171,14 @@ fn arrive(state: &mut MutexGuard<State>, trip: Trip, work: Work) {
     match trip {
         _ if failure.is_some() => {}
         Trip::Open => state.counters.opens += 1,
-        Trip::Read { bytes, .. } => state.counters.bytes_read += bytes,
+        Trip::Lookup => state.counters.lookups += 1,
+        Trip::Read { bytes, .. } => {
+            state.counters.reads += 1;
+            state.counters.bytes_read += bytes;
+        }
+        Trip::Copy { bytes } => state.counters.bytes_copied += bytes,
         Trip::Write { bytes } => state.counters.bytes_written += bytes,
-        Trip::Metadata | Trip::Listing | Trip::Create | Trip::Sync => {}
+        Trip::Metadata | Trip::Listing | Trip::Create | Trip::Sync | Trip::Lock => {}
     }
     let outcome = failure.map_or(Ok(()), |errno| Err(io::Error::from_raw_os_error(errno)));
     MutexGuard::unlocked(state, || work(outcome));

@@ -123,9 +123,11 @@ fn obey(nas: &Nas, line: &str) {
             Err(error) => eprintln!("{error}"),
         }
     }
-    let Counters { operations, opens, bytes_read, bytes_written, held } = nas.counters();
+    let Counters { operations, lookups, opens, reads, bytes_read, bytes_written, bytes_copied, held } =
+        nas.counters();
     println!(
-        "{{\"operations\":{operations},\"opens\":{opens},\"bytes_read\":{bytes_read},\
-         \"bytes_written\":{bytes_written},\"held\":{held}}}"
+        "{{\"operations\":{operations},\"lookups\":{lookups},\"opens\":{opens},\"reads\":{reads},\
+         \"bytes_read\":{bytes_read},\"bytes_written\":{bytes_written},\"bytes_copied\":{bytes_copied},\
+         \"held\":{held}}}"
     );
 }

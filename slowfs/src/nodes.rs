@@ -3,7 +3,7 @@
 //! An inode has the backing file's number, and is found again through the names that it was seen under, so
 //! that a large dataset costs no descriptors. Entries go when the kernel forgets or releases them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, Metadata};
 use std::io;
@@ -20,10 +20,33 @@ const MAX_DEPTH: u32 = 256;
 
 pub type Listing = Vec<(INodeNo, FileType, OsString)>;
 
+/// A directory, and a name in it.
+type Name = (INodeNo, OsString);
+
 #[derive(Default)]
 struct Node {
-    names: Vec<(INodeNo, OsString)>,
+    names: Vec<Name>,
     lookups: u64,
+    /// The threads whose open was refused for an outdated name, and that are about to try again.
+    retrying: HashSet<u32>,
+    shown: Shown,
+}
+
+/// What the kernel has of an inode's attributes.
+#[derive(Default, PartialEq)]
+enum Shown {
+    #[default]
+    Nothing,
+    /// The size and the ctime, which moves with every other attribute.
+    Stamps(u64, i64, i64),
+    /// An open found them outdated. NFS has the new ones in the open's reply, but FUSE must ask again.
+    Outdated,
+}
+
+impl Shown {
+    fn of(metadata: &Metadata) -> Shown {
+        Shown::Stamps(metadata.len(), metadata.ctime(), metadata.ctime_nsec())
+    }
 }
 
 pub struct Nodes {
@@ -55,11 +78,51 @@ impl Nodes {
         if inode == INodeNo::ROOT {
             return Some((self.backing.clone(), fs::metadata(&self.backing).ok()?));
         }
-        self.nodes.get(&inode)?.names.iter().rev().find_map(|(parent, name)| {
-            let path = self.find_by_name(*parent, depth.checked_sub(1)?)?.0.join(name);
-            let metadata = fs::symlink_metadata(&path).ok()?;
-            (metadata.ino() == inode.0).then_some((path, metadata))
-        })
+        self.nodes.get(&inode)?.names.iter().rev().find_map(|name| self.find_at(inode, name, depth))
+    }
+
+    fn find_at(&self, inode: INodeNo, name: &Name, depth: u32) -> Option<(PathBuf, Metadata)> {
+        let (parent, name) = name;
+        let path = self.find_by_name(*parent, depth.checked_sub(1)?)?.0.join(name);
+        let metadata = fs::symlink_metadata(&path).ok()?;
+        (metadata.ino() == inode.0).then_some((path, metadata))
+    }
+
+    /// FUSE does not say by which name a file is opened. So if any of its names has gone, the open gets ESTALE,
+    /// upon which the kernel looks the path up again and tries once more.
+    pub fn check_names(&mut self, inode: INodeNo, thread: u32) -> io::Result<()> {
+        let is_gone = |name| self.find_at(inode, name, MAX_DEPTH).is_none();
+        let has_lost_name = self.nodes.get(&inode).is_some_and(|node| node.names.iter().any(is_gone));
+        let Some(node) = self.nodes.get_mut(&inode) else { return Ok(()) };
+        let is_second_try = node.retrying.remove(&thread);
+        if has_lost_name && !is_second_try {
+            node.retrying.insert(thread);
+            return Err(rustix::io::Errno::STALE.into());
+        }
+        Ok(())
+    }
+
+    /// Notes that the kernel is being given these attributes.
+    pub fn note_shown(&mut self, inode: INodeNo, metadata: &Metadata) {
+        self.nodes.entry(inode).or_default().shown = Shown::of(metadata);
+    }
+
+    /// Whether the kernel was given other attributes than the inode has now.
+    pub fn check_outdated(&mut self, inode: INodeNo) -> io::Result<bool> {
+        let (_, metadata) = self.find(inode)?;
+        let node = self.nodes.entry(inode).or_default();
+        if node.shown != Shown::of(&metadata) {
+            node.shown = Shown::Outdated;
+        }
+        Ok(node.shown == Shown::Outdated)
+    }
+
+    pub fn is_outdated(&self, inode: INodeNo) -> bool {
+        self.nodes.get(&inode).is_some_and(|node| node.shown == Shown::Outdated)
+    }
+
+    pub fn backing(&self) -> &Path {
+        &self.backing
     }
 
     /// Records a name of the inode. `lookups` is how many references the kernel takes with it.

@@ -1,21 +1,23 @@
 //! Sends each FUSE request over the link to the server, and the answer back.
 
+use std::convert::Infallible;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 use std::{fs, io};
 
 use fuser::{
-    AccessFlags, BsdFileFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig,
-    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty,
-    ReplyEntry, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, CopyFileRangeFlags, Errno, FileHandle, Filesystem, FopenFlags, INodeNo,
+    InitFlags, KernelConfig, LockOwner, Notifier, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate,
+    ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen, ReplyStatfs,
+    ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 use parking_lot::Mutex;
-use rustix::fs::{Access, AtFlags, CWD, XattrFlags};
+use rustix::fs::{Access, AtFlags, CWD, SeekFrom, XattrFlags};
 
 use crate::caller::Caller;
 use crate::link::{Link, Trip};
@@ -26,21 +28,46 @@ use crate::server::{self, Changes, Entry, Server};
 const ENTRIES_PER_TRIP: usize = 200;
 /// Linux's limit on an attribute's value, and on the list of names.
 const XATTR_MAX: usize = 1 << 16;
+/// The server copies no more for one request, so that others get their turn.
+const MAX_COPY_BYTES: u64 = 64 << 20;
 
 pub struct SlowFs {
     nodes: Arc<Mutex<Nodes>>,
     link: Arc<Link>,
     silly_renames: Arc<AtomicBool>,
+    kernel: Arc<OnceLock<Notifier>>,
 }
 
 impl SlowFs {
     pub fn new(backing: PathBuf, link: Arc<Link>, silly_renames: Arc<AtomicBool>) -> SlowFs {
-        SlowFs { nodes: Arc::new(Mutex::new(Nodes::new(backing))), link, silly_renames }
+        SlowFs {
+            nodes: Arc::new(Mutex::new(Nodes::new(backing))),
+            link,
+            silly_renames,
+            kernel: Arc::default(),
+        }
+    }
+
+    /// The place for the session's notifier, which exists only after the mount.
+    pub fn kernel(&self) -> Arc<OnceLock<Notifier>> {
+        self.kernel.clone()
+    }
+
+    /// How many of `wanted` bytes the file has from `offset` on.
+    fn bytes_there(&self, handle: FileHandle, offset: u64, wanted: u64) -> u64 {
+        let length = self.nodes.lock().file(handle).and_then(|file| file.metadata()).map_or(0, |m| m.len());
+        length.saturating_sub(offset).min(wanted)
     }
 
     fn server(&self, request: &Request) -> Server {
         let behaviour = self.link.behaviour();
-        Server { nodes: self.nodes.clone(), caller: Caller::of(request, behaviour.root_squash), behaviour }
+        Server {
+            nodes: self.nodes.clone(),
+            caller: Caller::of(request, behaviour.root_squash),
+            behaviour,
+            thread: request.pid(),
+            kernel: self.kernel(),
+        }
     }
 
     fn remote<R: Answer>(
@@ -79,6 +106,8 @@ answers! {
     ReplyEmpty: () = |reply, ()| reply.ok();
     ReplyData: Vec<u8> = |reply, data| reply.data(&data);
     ReplyWrite: usize = |reply, size| reply.written(size as u32);
+    ReplyLseek: u64 = |reply, offset| reply.offset(offset as i64);
+    ReplyLock: Infallible = |_, never| match never {};
     ReplyEntry: Entry = |reply, e| reply.entry(&e.ttl, &e.attributes, e.generation);
     ReplyAttr: Entry = |reply, e| reply.attr(&e.ttl, &e.attributes);
     ReplyOpen: (FileHandle, FopenFlags) = |reply, (handle, flags)| reply.opened(handle, flags);
@@ -108,6 +137,9 @@ impl Filesystem for SlowFs {
         let _ = config.add_capabilities(InitFlags::FUSE_PARALLEL_DIROPS | InitFlags::FUSE_AUTO_INVAL_DATA);
         // As on NFS, the pieces of a direct read go out together.
         let _ = config.add_capabilities(InitFlags::FUSE_ASYNC_DIO);
+        if self.link.behaviour().fail_locks.is_some() {
+            let _ = config.add_capabilities(InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_FLOCK_LOCKS);
+        }
         let _ = config.set_max_background(1024);
         let _ = config.set_congestion_threshold(1024);
         Ok(())
@@ -119,7 +151,7 @@ impl Filesystem for SlowFs {
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = name.to_owned();
-        self.remote(request, Trip::Metadata, reply, move |nas| nas.entry(parent, &name, |_| Ok(())));
+        self.remote(request, Trip::Lookup, reply, move |nas| nas.entry(parent, &name, |_| Ok(())));
     }
 
     fn forget(&self, _: &Request, inode: INodeNo, lookups: u64) {
@@ -127,10 +159,13 @@ impl Filesystem for SlowFs {
     }
 
     fn getattr(&self, request: &Request, inode: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
-        match handle {
-            // The kernel asks this around reads. NFS has the attributes in the read's own reply.
-            Some(_) => reply.answer(self.server(request).stat(inode)),
-            None => self.remote(request, Trip::Metadata, reply, move |nas| nas.stat(inode)),
+        // The kernel asks this around reads, and after an open that found a change. NFS has the attributes in
+        // the reply to the read or the open.
+        let is_free = handle.is_some() || self.nodes.lock().is_outdated(inode);
+        if is_free {
+            reply.answer(self.server(request).stat(inode));
+        } else {
+            self.remote(request, Trip::Metadata, reply, move |nas| nas.stat(inode));
         }
     }
 
@@ -250,7 +285,8 @@ impl Filesystem for SlowFs {
 
     fn open(&self, request: &Request, inode: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         self.remote(request, Trip::Open, reply, move |nas| {
-            let file = nas.on(inode, |path| server::open(path, flags.0, 0))?;
+            nas.revalidate(inode)?;
+            let file = nas.on_allowed(inode, |path| server::open(path, flags.0, 0))?;
             let reads_only = flags.0 & libc::O_ACCMODE == libc::O_RDONLY;
             let flags = if reads_only { FopenFlags::FOPEN_NOFLUSH } else { FopenFlags::empty() };
             Ok((nas.nodes.lock().open(inode, file), flags))
@@ -290,8 +326,7 @@ impl Filesystem for SlowFs {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let length = self.nodes.lock().file(handle).and_then(|file| file.metadata()).map_or(0, |m| m.len());
-        let bytes = length.saturating_sub(offset).min(size.into());
+        let bytes = self.bytes_there(handle, offset, size.into());
         self.remote(request, Trip::Read { offset, bytes }, reply, move |nas| {
             let file = nas.nodes.lock().file(handle)?;
             filled(size as usize, |buffer| file.read_at(buffer, offset))
@@ -315,6 +350,85 @@ impl Filesystem for SlowFs {
             let file = nas.nodes.lock().file(handle)?;
             file.write_at(&data, offset)
         });
+    }
+
+    fn copy_file_range(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        from: FileHandle,
+        mut from_offset: u64,
+        _: INodeNo,
+        to: FileHandle,
+        mut to_offset: u64,
+        length: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let bytes = self.bytes_there(from, from_offset, length.min(MAX_COPY_BYTES));
+        self.remote(request, Trip::Copy { bytes }, reply, move |nas| {
+            let from = nas.nodes.lock().file(from)?;
+            let to = nas.nodes.lock().file(to)?;
+            Ok(rustix::fs::copy_file_range(
+                from,
+                Some(&mut from_offset),
+                to,
+                Some(&mut to_offset),
+                bytes as usize,
+            )?)
+        });
+    }
+
+    fn lseek(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        handle: FileHandle,
+        offset: i64,
+        whence: i32,
+        reply: ReplyLseek,
+    ) {
+        let target = match whence {
+            libc::SEEK_DATA => SeekFrom::Data(offset as u64),
+            libc::SEEK_HOLE => SeekFrom::Hole(offset as u64),
+            _ => return reply.error(Errno::EINVAL),
+        };
+        self.remote(request, Trip::Metadata, reply, move |nas| {
+            let file = nas.nodes.lock().file(handle)?;
+            Ok(rustix::fs::seek(file, target)?)
+        });
+    }
+
+    // Locks come here, those of `flock` too, only on a mount that is to fail them.
+    fn setlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: LockOwner,
+        _: u64,
+        _: u64,
+        _: i32,
+        _: u32,
+        _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.remote(request, Trip::Lock, reply, |_| Err(rustix::io::Errno::NOLCK.into()));
+    }
+
+    fn getlk(
+        &self,
+        request: &Request,
+        _: INodeNo,
+        _: FileHandle,
+        _: LockOwner,
+        _: u64,
+        _: u64,
+        _: i32,
+        _: u32,
+        reply: ReplyLock,
+    ) {
+        self.remote(request, Trip::Lock, reply, |_| Err(rustix::io::Errno::NOLCK.into()));
     }
 
     fn flush(&self, request: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
@@ -341,6 +455,7 @@ impl Filesystem for SlowFs {
 
     fn opendir(&self, request: &Request, inode: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         self.remote(request, Trip::Metadata, reply, move |nas| {
+            nas.revalidate(inode)?;
             let listing = nas.list(inode)?;
             let mut nodes = nas.nodes.lock();
             let handle = nodes.new_handle();
@@ -386,7 +501,7 @@ impl Filesystem for SlowFs {
     fn access(&self, request: &Request, inode: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let access = Access::from_bits_retain(mask.bits() as _);
         self.remote(request, Trip::Metadata, reply, move |nas| {
-            nas.on(inode, |path| Ok(rustix::fs::accessat(CWD, path, access, AtFlags::EACCESS)?))
+            nas.on_allowed(inode, |path| Ok(rustix::fs::accessat(CWD, path, access, AtFlags::EACCESS)?))
         });
     }
 

@@ -5,10 +5,10 @@ use std::fs::{self, File, Metadata, Permissions};
 use std::io;
 use std::os::unix::fs::{DirEntryExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, UNIX_EPOCH};
 
-use fuser::{FileAttr, FileHandle, FileType, Generation, INodeNo, TimeOrNow};
+use fuser::{FileAttr, FileHandle, FileType, Generation, INodeNo, Notifier, TimeOrNow};
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, UTIME_OMIT};
 
@@ -21,6 +21,8 @@ pub struct Server {
     pub nodes: Arc<Mutex<Nodes>>,
     pub behaviour: Behaviour,
     pub caller: Caller,
+    pub thread: u32,
+    pub kernel: Arc<OnceLock<Notifier>>,
 }
 
 pub struct Entry {
@@ -59,6 +61,35 @@ impl Server {
         self.caller.act(|| action(&path))
     }
 
+    /// What NFS does at each open: it checks the name, and has the kernel drop attributes that are out of date.
+    pub fn revalidate(&self, inode: INodeNo) -> io::Result<()> {
+        if self.behaviour.attribute_cache.is_zero() {
+            return Ok(());
+        }
+        self.nodes.lock().check_names(inode, self.thread)?;
+        let is_outdated = self.nodes.lock().check_outdated(inode)?;
+        match self.kernel.get() {
+            // A negative offset spares the pages, whose locks a waiting reader may hold.
+            Some(kernel) if is_outdated => kernel.inval_inode(inode, -1, 0),
+            _ => Ok(()),
+        }
+    }
+
+    /// Like [`Server::on`], for what [`Behaviour::denied`] refuses.
+    pub fn on_allowed<T>(
+        &self,
+        inode: INodeNo,
+        action: impl FnOnce(&Path) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let backing = self.nodes.lock().backing().to_owned();
+        self.on(inode, |path| {
+            if self.behaviour.denied.iter().any(|denied| backing.join(denied) == path) {
+                return Err(rustix::io::Errno::ACCESS.into());
+            }
+            action(path)
+        })
+    }
+
     /// Runs `make` on a name as the caller, and then looks the name up.
     pub fn entry(
         &self,
@@ -78,7 +109,11 @@ impl Server {
     }
 
     pub fn describe(&self, inode: INodeNo, metadata: &Metadata) -> Entry {
+        self.nodes.lock().note_shown(inode, metadata);
         let mut attributes = attributes(inode, metadata);
+        if self.behaviour.no_ctime {
+            attributes.ctime = attributes.mtime;
+        }
         if self.behaviour.whole_seconds {
             for time in [&mut attributes.mtime, &mut attributes.ctime] {
                 let seconds = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
@@ -121,7 +156,7 @@ impl Server {
 
     pub fn list(&self, inode: INodeNo) -> io::Result<Listing> {
         let mut listing = [".", ".."].map(|name| (inode, FileType::Directory, name.into())).to_vec();
-        for entry in self.on(inode, |path| fs::read_dir(path))? {
+        for entry in self.on_allowed(inode, |path| fs::read_dir(path))? {
             let entry = entry?;
             if !(self.behaviour.hide_snapshots && entry.file_name() == ".snapshot") {
                 let kind = FileType::from_std(entry.file_type()?).unwrap_or(FileType::RegularFile);
