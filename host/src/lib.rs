@@ -5,4 +5,5 @@ pub mod mount_table;
 pub mod passing;
 pub mod paths;
 pub mod processes;
+pub mod source_identity;
 pub mod stat;

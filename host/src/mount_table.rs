@@ -91,7 +91,7 @@ impl MountTable {
         })
     }
 
-    fn parse(text: &[u8]) -> MountTable {
+    pub(crate) fn parse(text: &[u8]) -> MountTable {
         MountTable(text.split(|&byte| byte == b'\n').filter_map(parse_line).collect())
     }
 
@@ -111,6 +111,11 @@ impl MountTable {
 
     pub fn at(&self, point: &Path) -> Option<&MountEntry> {
         self.holding(point).filter(|entry| entry.point == point)
+    }
+
+    /// Whether another file system than foreread is mounted somewhere in the directory.
+    pub fn has_mount_below(&self, dir: &Path) -> bool {
+        self.0.iter().any(|entry| entry.point != dir && entry.point.starts_with(dir) && !entry.is_foreread())
     }
 
     pub fn foreread_mounts(&self) -> impl Iterator<Item = &MountEntry> {
