@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{anyhow, ensure};
 use bytes::Bytes;
 use foreread_host::paths::shown;
-use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, SealFlags};
+use rustix::fs::{FileType, MemfdFlags, Mode, OFlags, SealFlags, SeekFrom};
 use tempfile::NamedTempFile;
 
 use super::View;
@@ -35,11 +35,25 @@ pub fn load(path: &Path) -> anyhow::Result<(View, File)> {
     let refused = |refusal: Refusal| anyhow!("{name} {refusal}");
     let (file, preamble) = open(path).map_err(unreadable)?;
     let body_bytes = Preamble::parse(&preamble).map_err(refused)?.body_bytes;
-    // One byte more shows a file that is too long.
+    check_extent(&file, body_bytes).map_err(unreadable)?.map_err(refused)?;
+    // One byte more shows a file that has grown meanwhile.
     let memory =
         seal(preamble.as_slice().chain(file.take(body_bytes.saturating_add(1)))).map_err(unreadable)?;
     let view = View::checked(mapped(&memory).map_err(unreadable)?).map_err(refused)?;
     Ok((view, memory))
+}
+
+/// Refuses a file whose length is false, before its bytes take any memory.
+fn check_extent(file: &File, body_bytes: u64) -> io::Result<Result<(), Refusal>> {
+    let size = rustix::fs::fstat(file)?.st_size as u64;
+    if size.saturating_sub(PREAMBLE_BYTES as u64) < body_bytes {
+        return Ok(Err(Refusal::Truncated));
+    }
+    // No view has a whole block of zeros, so a hole is length without content.
+    let first_hole = rustix::fs::seek(file, SeekFrom::Hole(0)).unwrap_or(size);
+    rustix::fs::seek(file, SeekFrom::Start(PREAMBLE_BYTES as u64))?;
+    let is_sound = size.checked_sub(body_bytes) == Some(PREAMBLE_BYTES as u64) && first_hole >= size;
+    Ok(if is_sound { Ok(()) } else { Err(Refusal::Damaged) })
 }
 
 /// The view in memory that [`load`] returned.

@@ -1,8 +1,11 @@
 use bytes::Bytes;
 use foreread_fuse_shim::Attr;
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
 
-use super::format::{Header, Node, Refusal, encode};
-use super::{Difference, Numbering, View, compare};
+use super::format::{Header, Node, PREAMBLE_BYTES, Refusal, encode};
+use super::{Difference, Numbering, View, compare, load};
 
 const VERSION_1: &[u8] = include_bytes!("version-1.frozen");
 const TIME: i64 = 1_700_000_000_123_456_789;
@@ -62,7 +65,8 @@ fn every_cut_and_every_flipped_bit_is_refused() {
 
 #[test]
 fn a_sound_checksum_does_not_pass_an_unsound_tree() {
-    let faults: [fn(&mut Vec<Node>); 9] = [
+    let faults: [fn(&mut Vec<Node>); 10] = [
+        |nodes| nodes[3].name = vec![b'z'; 5000].into(),
         |nodes| nodes[3].name = b".."[..].into(),
         |nodes| nodes[3].name = b"a/b"[..].into(),
         |nodes| nodes[3].name = Box::default(),
@@ -96,4 +100,68 @@ fn another_inode_number_is_a_change_unless_numbers_may_differ_and_times_are_fine
     assert_eq!(differences(TIME, Numbering::Same), changed);
     assert_eq!(differences(TIME, Numbering::MayDiffer), []);
     assert_eq!(differences(1_000_000_000, Numbering::MayDiffer), changed);
+}
+
+#[test]
+fn a_tree_deeper_than_any_path_is_refused() {
+    let chain = |depth: u32| {
+        let dir =
+            |at: u32| Node { children: at + 1..(at + 2).min(depth), ..node(b"d", at.into(), 0o040_755) };
+        view_of(&Vec::from_iter((0..depth).map(dir))).err()
+    };
+    assert_eq!([chain(2000), chain(2100)], [None, Some(Refusal::Damaged)]);
+}
+
+/// The sample's preamble, with this length and checksum of the body.
+fn preamble(body_bytes: u64, checksum: u64) -> Vec<u8> {
+    [&VERSION_1[..PREAMBLE_BYTES - 16], &body_bytes.to_le_bytes(), &checksum.to_le_bytes()].concat()
+}
+
+#[test]
+fn a_false_length_is_refused_before_the_file_is_read() {
+    const SIZE: u64 = 256 << 20;
+    let bytes_read = || -> u64 {
+        let counts = std::fs::read_to_string("/proc/thread-self/io").unwrap();
+        counts.split_whitespace().nth(1).unwrap().parse().unwrap()
+    };
+    let true_length = SIZE - PREAMBLE_BYTES as u64;
+    for (claimed, cause) in [(u64::MAX, "cut short"), (true_length - 1, "damaged"), (true_length, "damaged")]
+    {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, preamble(claimed, 0)).unwrap();
+        file.as_file().set_len(SIZE).unwrap();
+        let before = bytes_read();
+        let refusal = load(file.path()).err().unwrap().to_string();
+        assert!(refusal.contains(cause) && bytes_read() - before < 4096, "{refusal}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 4000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_body_with_a_sound_checksum_is_refused_or_is_a_whole_tree(
+        edits in prop::collection::vec((any::<Index>(), 0..3usize, prop::collection::vec(any::<u8>(), 0..3)), 1..4),
+    ) {
+        let mut body = VERSION_1[PREAMBLE_BYTES..].to_vec();
+        for (at, removed, inserted) in edits {
+            let start = at.index(body.len() - removed);
+            body.splice(start..start + removed, inserted);
+        }
+        let bytes = [preamble(body.len() as u64, xxhash_rust::xxh3::xxh3_64(&body)), body].concat();
+        if let Ok(view) = View::checked(bytes.into()) {
+            let mut added = 0;
+            let empty = view_of(&[node(b"", 2, 0o040_755)]).unwrap();
+            compare(&empty, &view, Numbering::Same, |path, difference| {
+                added += u32::from(difference == Difference::Added);
+                assert!(path == b"./" || view.at(path).is_some());
+            });
+            prop_assert_eq!(added + 1, view.header.entries);
+        }
+    }
 }

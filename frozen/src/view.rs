@@ -7,6 +7,9 @@ use foreread_fuse_shim::FileType;
 
 use super::format::{Header, PREAMBLE_BYTES, Preamble, Record, Refusal, order_of_names};
 
+/// The walk lists a directory by its path, so none has a longer one, and no name is as long.
+const PATH_MAX: usize = libc::PATH_MAX as usize;
+
 pub struct View {
     pub header: Header,
     bytes: Bytes,
@@ -23,7 +26,10 @@ pub struct Entry<'a> {
 }
 
 fn is_name(name: &[u8]) -> bool {
-    !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
+    name.len() < PATH_MAX
+        && !matches!(name, b"" | b"." | b"..")
+        && !name.contains(&b'/')
+        && !name.contains(&0)
 }
 
 impl View {
@@ -40,7 +46,9 @@ impl View {
 
     pub fn checked(bytes: Bytes) -> Result<View, Refusal> {
         Preamble::parse(&bytes)?.check(&bytes[PREAMBLE_BYTES..])?;
-        Some(View::new(bytes)?).filter(View::is_tree).ok_or(Refusal::Damaged)
+        Some(View::new(bytes)?)
+            .filter(|view| view.is_tree() && view.has_short_paths())
+            .ok_or(Refusal::Damaged)
     }
 
     /// A checksum does not stop a file that was made to hold a cycle, or a name such as `..`.
@@ -58,6 +66,19 @@ impl View {
         };
         let are_sound = (0..self.header.entries).all(|number| self.entry(number).is_some_and(&mut is_sound));
         are_sound && next_child == self.header.entries && self.at(b"").is_some_and(|root| root.is_dir())
+    }
+
+    /// In a tree of any depth, the paths would take time and memory by the square of its size.
+    fn has_short_paths(&self) -> bool {
+        let mut pending = Vec::from_iter(self.entry(0).map(|root| (root.number, 0)));
+        while let Some((number, path_bytes)) = pending.pop() {
+            if path_bytes >= PATH_MAX {
+                return false;
+            }
+            let dirs = self.entry(number).into_iter().flat_map(|dir| dir.children()).filter(Entry::is_dir);
+            pending.extend(dirs.map(|dir| (dir.number, path_bytes + dir.name.len() + 1)));
+        }
+        true
     }
 
     /// Whether the index holds each of these children once, in the order of their names.

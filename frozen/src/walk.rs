@@ -189,7 +189,9 @@ fn ignores_case(dir: &OwnedFd, names: &[CString]) -> bool {
 
 /// `None` if the name has gone since it was listed.
 fn examine(dir: &OwnedFd, name: &CString, root_device: u64) -> rustix::io::Result<Option<Node>> {
-    let stat = match rustix::fs::statx(dir, name, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::BASIC_STATS) {
+    // An NFS client would answer from attributes that may be a minute old.
+    let fresh = AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC;
+    let stat = match rustix::fs::statx(dir, name, fresh, StatxFlags::BASIC_STATS) {
         Err(Errno::NOENT) => return Ok(None),
         stat => stat?,
     };

@@ -45,6 +45,20 @@ fn check_lists_what_differs() {
 }
 
 #[test]
+fn freeze_and_check_ask_the_server_and_not_its_client() {
+    let attribute_cache = std::time::Duration::from_secs(600);
+    let site = Site::slow(Behaviour { attribute_cache, ..Behaviour::default() });
+    site.put("file", b"one");
+    let view = freeze(&site);
+    site.put("file", b"three");
+    assert_eq!(check(&site, &view), (Some(1), "changed\tfile\tsize\n".into()));
+    site.put("file", b"eleven");
+    let view = freeze(&site);
+    assert_eq!(fs::read(site.source.join("file")).unwrap(), b"eleven");
+    assert_eq!(check(&site, &view), (Some(0), String::new()));
+}
+
+#[test]
 fn a_view_may_lie_in_its_own_dataset() {
     let site = Site::local();
     site.put("file", b"bytes");
