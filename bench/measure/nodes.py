@@ -5,6 +5,7 @@ import bisect
 import json
 import math
 import os
+import secrets
 import statistics
 import subprocess
 import sys
@@ -85,7 +86,9 @@ class Bench:
             flags, tier = [], None
             if case.tier_share:
                 tier = stack.enter_context(valkey(round(self.bytes * case.tier_share), case.servers))
-                flags.append(f"--shared-cache={tier.url}")
+                key = stack.enter_context(scratch()) / "key"
+                key.write_text(secrets.token_hex())
+                flags += [f"--shared-cache={tier.url}", f"--shared-cache-key={key}"]
             if case.frozen:
                 view = stack.enter_context(scratch()) / "frozen"
                 freeze = [binary(), "freeze", str(nas.root), f"--output={view}"]

@@ -4,3 +4,4 @@ pub mod control;
 pub mod text;
 pub mod trace;
 pub mod units;
+pub mod valkey_sizing;

@@ -7,7 +7,9 @@ use std::time::Duration;
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
-use redis::{AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisResult, TlsCertificates, Value, cmd};
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, FromRedisValue, RedisError, RedisResult, TlsCertificates, Value, cmd,
+};
 
 /// After this long without an answer, Valkey counts as down.
 pub const PATIENCE: Duration = Duration::from_secs(2);
@@ -25,6 +27,11 @@ async fn in_time<T>(request: impl Future<Output = RedisResult<T>>) -> RedisResul
     tokio::time::timeout(PATIENCE, request).await.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))?
 }
 
+/// Whether the server's settings or its ACL keep the command from us, so that asking again would not help.
+pub fn is_unavailable(error: &RedisError) -> bool {
+    matches!(error.code(), Some("ERR" | "NOPERM"))
+}
+
 impl Connection {
     /// Any one server of a cluster leads to all of it.
     pub async fn open(client: &Client, certificates: Option<&TlsCertificates>) -> RedisResult<Connection> {
@@ -32,7 +39,7 @@ impl Connection {
         let server =
             Connection::Server(in_time(client.get_multiplexed_async_connection_with_config(&config)).await?);
         match server.ask::<Value>(cmd("CLUSTER").arg("SLOTS")).await {
-            Err(error) if matches!(error.code(), Some("ERR" | "NOPERM")) => return Ok(server),
+            Err(error) if is_unavailable(&error) => return Ok(server),
             // A server that is busy or loading has not said which kind it is.
             answer => answer?,
         };

@@ -4,23 +4,24 @@
 //! So a value that was damaged, cut short, or moved under another name fails to open.
 
 use foreread_fuse_shim::Nanos;
+use foreread_host::source_identity::{SourceIdentity, Stamps};
+use foreread_proto::valkey_sizing;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, NONCE_LEN, Nonce, UnboundKey};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 use serde::Serialize;
 
-use super::settings::Secret;
+use super::settings::Settings;
 
+/// What the keys of every format begin with.
+pub const FAMILY: &str = "foreread:";
 /// The number is the format's version. Nodes of different formats share a Valkey without meeting.
-const PREFIX: &str = "foreread:1:";
+pub const PREFIX: &str = "foreread:1:";
 /// What a value takes beyond its chunk.
 pub const OVERHEAD: usize = NONCE_LEN + MAX_TAG_LEN;
-/// `OVERHEAD`, and room for the header that Valkey puts before a value.
-const ALLOCATED_OVERHEAD: u64 = 64;
-/// Below this, a second entry saves too little.
-const MIN_SPLIT: u64 = 32 << 10;
 
-/// It must be the same on every machine, and differ whenever the bytes may.
+/// A range of one version of a file, of 1 MiB at most. Each range is stored apart, so nodes share only those that
+/// they cut alike.
 #[derive(Clone, Copy, Serialize)]
 pub struct ChunkId<'a> {
     /// Relative to the source.
@@ -33,21 +34,16 @@ pub struct ChunkId<'a> {
     pub len: u64,
 }
 
-impl ChunkId<'_> {
-    /// Valkey's allocator has four sizes in each doubling, so it would round a whole chunk up by a quarter. The
-    /// first part fills one of those sizes exactly, and the second is the rest, if any.
-    pub fn parts(self) -> [Option<Self>; 2] {
-        let allocated = self.len + ALLOCATED_OVERHEAD;
-        let excess = if allocated < MIN_SPLIT { 0 } else { allocated % (1 << (allocated.ilog2() - 2)) };
-        let first = ChunkId { len: self.len - excess, ..self };
-        [
-            Some(first),
-            (excess > 0).then_some(ChunkId { offset: self.offset + first.len, len: excess, ..self }),
-        ]
-    }
-}
+/// A chunk is stored as one entry, or as two.
+pub type Parts<T> = (T, Option<T>);
 
 pub struct Entries {
+    source: SourceIdentity,
+    /// `None` without a secret.
+    namer: Option<Namer>,
+}
+
+struct Namer {
     secret: hmac::Key,
     /// What all nodes call the source, with one slash after it.
     source_name: Vec<u8>,
@@ -59,15 +55,50 @@ pub struct Entry {
     key: LessSafeKey,
 }
 
+pub struct Sealed {
+    pub name: String,
+    pub value: Vec<u8>,
+}
+
 impl Entries {
-    pub fn new(secret: &Secret, source_name: &[u8]) -> Entries {
+    pub fn new(settings: &Settings, source: SourceIdentity) -> Entries {
+        let name = settings.name.as_ref().map_or(source.share_path(), String::as_bytes);
+        // No path holds a NUL.
+        let instance = source.instance().map(|instance| format!("\0{instance:x}/")).unwrap_or_default();
+        let name = [instance.as_bytes(), name].concat();
+        let namer = settings.secret.as_ref().map(|secret| Namer::new(&secret.0, &name));
+        Entries { source, namer }
+    }
+
+    /// `None` if the chunk must not be shared, as its stamps could stand for other bytes on another node.
+    pub fn of(&self, chunk: ChunkId) -> Option<Parts<Entry>> {
+        let lasting_ino =
+            self.source.lasting_ino(Stamps { mtime: chunk.mtime, ctime: chunk.ctime, ino: chunk.ino })?;
+        // A stand-in depends on the mount point, which may differ between nodes.
+        let ino = if self.source.invents_inode_numbers() { 0 } else { lasting_ino };
+        self.namer.as_ref()?.parts(ChunkId { ino, ..chunk })
+    }
+}
+
+impl Namer {
+    fn new(secret: &[u8], source_name: &[u8]) -> Namer {
         // Nodes that mount different directories of one share must agree on the whole path.
         let parts = source_name.split(|&byte| byte == b'/').filter(|part| !part.is_empty());
         let source_name = parts.flat_map(|part| [part, b"/"]).flatten().copied().collect();
-        Entries { secret: hmac::Key::new(hmac::HMAC_SHA512, &secret.0), source_name }
+        Namer { secret: hmac::Key::new(hmac::HMAC_SHA512, secret), source_name }
     }
 
-    pub fn of(&self, chunk: ChunkId) -> Option<Entry> {
+    fn parts(&self, chunk: ChunkId) -> Option<Parts<Entry>> {
+        let (first_len, rest_len) = valkey_sizing::split(chunk.len);
+        let first = self.entry(ChunkId { len: first_len, ..chunk })?;
+        if rest_len == 0 {
+            return Some((first, None));
+        }
+        let rest = self.entry(ChunkId { offset: chunk.offset + first_len, len: rest_len, ..chunk })?;
+        Some((first, Some(rest)))
+    }
+
+    fn entry(&self, chunk: ChunkId) -> Option<Entry> {
         let path = [&self.source_name, chunk.path].concat();
         let derived = hmac::sign(&self.secret, &postcard::to_stdvec(&ChunkId { path: &path, ..chunk }).ok()?);
         let (name, rest) = derived.as_ref().split_first_chunk()?;
@@ -80,8 +111,21 @@ impl Entries {
 }
 
 impl Entry {
+    /// `None` if `bytes` are shorter than the chunk.
+    pub fn seal_each((first, rest): &Parts<Entry>, bytes: &[u8]) -> Option<Parts<Sealed>> {
+        let sealed = |entry: &Entry, bytes: &[u8]| {
+            Some(Sealed { name: entry.name.clone(), value: entry.seal(bytes)? })
+        };
+        let (first_bytes, rest_bytes) = bytes.split_at_checked(first.len)?;
+        let rest = match rest {
+            Some(rest) => Some(sealed(rest, rest_bytes.get(..rest.len)?)?),
+            None => None,
+        };
+        Some((sealed(first, first_bytes)?, rest))
+    }
+
     /// The ciphertext, its tag, and then the nonce.
-    pub fn seal(&self, chunk: &[u8]) -> Option<Vec<u8>> {
+    fn seal(&self, chunk: &[u8]) -> Option<Vec<u8>> {
         let (mut value, mut nonce) = (Vec::with_capacity(chunk.len() + OVERHEAD), [0; NONCE_LEN]);
         SystemRandom::new().fill(&mut nonce).ok()?;
         value.extend_from_slice(chunk);
@@ -111,7 +155,7 @@ mod tests {
         ChunkId { path: b"cats/1.jpg", size: 5, mtime: 10, ctime: 11, ino: 7, offset: 0, len: 5 };
 
     fn entry(secret: &[u8], source: &str, chunk: ChunkId) -> Entry {
-        Entries::new(&Secret(secret.into()), source.as_bytes()).of(chunk).unwrap()
+        Namer::new(secret, source.as_bytes()).entry(chunk).unwrap()
     }
 
     #[test]
@@ -144,13 +188,16 @@ mod tests {
 
     #[test]
     fn the_parts_of_a_chunk_cover_it_and_the_first_fills_a_size_of_the_allocator() {
+        let part = |offset, len| entry(b"", "nas:/data", ChunkId { offset, len, ..CHUNK }).name;
         let parts = |len| {
-            ChunkId { offset: 7, len, ..CHUNK }.parts().map(|part| part.map(|part| (part.offset, part.len)))
+            let (first, rest) =
+                Namer::new(b"", b"nas:/data").parts(ChunkId { offset: 7, len, ..CHUNK }).unwrap();
+            (first.name, rest.map(|rest| rest.name))
         };
-        assert_eq!(parts(20_000), [Some((7, 20_000)), None]);
-        assert_eq!(parts(98_240), [Some((7, 98_240)), None]);
-        assert_eq!(parts(110_000), [Some((7, (96 << 10) - 64)), Some((98_247, 11_760))]);
-        assert_eq!(parts(1 << 20), [Some((7, (1 << 20) - 64)), Some(((1 << 20) - 57, 64))]);
+        assert_eq!(parts(20_000), (part(7, 20_000), None));
+        assert_eq!(parts(98_240), (part(7, 98_240), None));
+        assert_eq!(parts(110_000), (part(7, (96 << 10) - 64), Some(part(98_247, 11_760))));
+        assert_eq!(parts(1 << 20), (part(7, (1 << 20) - 64), Some(part((1 << 20) - 57, 64))));
     }
 
     #[test]

@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::capacity::{Capacity, Limit};
+
 /// For each direction. This much carries 4 GB/s over a round trip of 1 ms.
 const MAX_BYTES: u32 = 4 << 20;
-/// A small Valkey gets no more than one byte in this many of its memory, from each node.
-const MEMORY_PER_BYTE: u64 = 256;
+/// Each direction gets one part in this many of a node's share of Valkey's headroom.
+const SHARE_PER_DIRECTION: u64 = 4;
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -32,9 +34,12 @@ impl Default for InFlight {
 }
 
 impl InFlight {
-    pub fn fit_to(&self, max_memory: Option<u64>) {
-        self.limit
-            .store((max_memory.unwrap_or(u64::MAX) / MEMORY_PER_BYTE).clamp(1, MAX_BYTES.into()), Relaxed);
+    pub fn fit_to(&self, capacity: &Capacity) {
+        let limit = match capacity.limit {
+            Limit::Unknown => u64::MAX,
+            Limit::Set | Limit::Assumed => capacity.headroom_share / SHARE_PER_DIRECTION,
+        };
+        self.limit.store(limit.clamp(1, MAX_BYTES.into()), Relaxed);
     }
 
     /// The bytes are in flight until the result is dropped. More than the limit go alone.

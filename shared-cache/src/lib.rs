@@ -1,7 +1,7 @@
 //! A cache that nodes share, on Valkey, between the local cache and the source.
 //!
-//! It stores chunks under names that include the file's version, so nothing in it ever needs invalidating. It never
-//! decides who may read, and each of its failures is only a miss.
+//! It stores chunks under names that include the source and the file's version, so nothing in it ever needs
+//! invalidating. It never decides who may read, and each of its failures is only a miss.
 
 mod capacity;
 mod connection;
@@ -9,190 +9,138 @@ mod counters;
 mod entry;
 mod in_flight;
 mod monitor;
+mod room;
 mod settings;
+mod store;
 
-use std::os::unix::ffi::OsStringExt;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
+use foreread_host::source_identity::SourceIdentity;
 use foreread_proto::control as api;
-use redis::{Cmd, FromRedisValue, cmd};
+use parking_lot::RwLock;
 use tokio::runtime::Handle;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 
 use capacity::Capacity;
 use connection::PATIENCE;
 pub use counters::SharedCounters;
 pub use entry::ChunkId;
-use entry::{Entries, OVERHEAD};
-use foreread_host::mount_table::MountTable;
-use in_flight::{Direction, InFlight};
-use monitor::{Monitor, State};
-pub use settings::{Settings, Url};
+use entry::{Entries, Entry};
+use monitor::State;
+pub use settings::{KEY_REMEDY, Secret, Settings, Url};
+use store::Store;
 
 /// The offers that may be queued.
 const MAX_BACKLOG: u32 = 32 << 20;
 /// Counts an offer's bookkeeping, and so bounds the number of tiny ones.
-const MIN_BACKLOG_COST: usize = 2 << 10;
-/// It lets a `volatile-` policy evict entries, and clears a Valkey that evicts nothing.
-const EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+const MIN_BACKLOG_COST: u32 = 2 << 10;
 
+/// Dropping it ends its thread and its connections.
 pub struct SharedCache {
-    address: String,
-    has_key: bool,
-    entries: Entries,
-    monitor: Monitor,
+    settings: Settings,
+    entries: RwLock<Entries>,
+    store: Arc<Store>,
     runtime: Handle,
-    in_flight: InFlight,
     /// Each permit is a byte.
-    backlog: Semaphore,
-    counters: Arc<SharedCounters>,
-}
-
-/// The share that holds `source`, and its path in that, as in `nas:/export/coco`.
-fn mounted_name(source: &Path) -> anyhow::Result<Vec<u8>> {
-    let mounts = MountTable::read()?;
-    let name = mounts.holding(source).and_then(|mount| Some(mount.source.join(mount.inner_path(source)?)));
-    Ok(name.unwrap_or_else(|| source.into()).into_os_string().into_vec())
+    backlog: Arc<Semaphore>,
+    _stop: oneshot::Sender<()>,
 }
 
 impl SharedCache {
     /// It connects in the background, so a Valkey that is down does not hold up the mount.
     pub fn start(
         settings: &Settings,
-        source: &Path,
+        source: SourceIdentity,
         counters: Arc<SharedCounters>,
-    ) -> anyhow::Result<&'static SharedCache> {
-        let source_name =
-            settings.name.clone().map_or_else(|| mounted_name(source), |name| Ok(name.into()))?;
+    ) -> anyhow::Result<SharedCache> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let shared: &'static SharedCache = Box::leak(Box::new(SharedCache {
-            address: settings.url.to_string(),
-            has_key: settings.secret.is_private(),
-            entries: Entries::new(&settings.secret, &source_name),
-            monitor: Monitor::new(settings.url.to_string()),
+        let (stop, stopped) = oneshot::channel();
+        let shared = SharedCache {
+            settings: settings.clone(),
+            entries: RwLock::new(Entries::new(settings, source)),
+            store: Arc::new(Store::new(settings.url.to_string(), counters)),
             runtime: runtime.handle().clone(),
-            in_flight: InFlight::default(),
-            backlog: Semaphore::new(MAX_BACKLOG as usize),
-            counters,
-        }));
-        let settings = settings.clone();
+            backlog: Arc::new(Semaphore::new(MAX_BACKLOG as usize)),
+            _stop: stop,
+        };
+        let (store, settings) = (shared.store.clone(), settings.clone());
+        runtime.spawn(async move { store.monitor.run(&settings, &store.in_flight).await });
         std::thread::Builder::new()
             .name("shared-cache".into())
-            .spawn(move || runtime.block_on(shared.monitor.run(&settings, &shared.in_flight)))
+            .spawn(move || runtime.block_on(stopped))
             .context("cannot start a thread; raise the limit on processes")?;
         Ok(shared)
     }
 
-    /// The chunk, if Valkey has it intact. It waits, so only a thread that may wait calls it.
-    pub fn get(&self, chunk: ChunkId) -> Option<Bytes> {
-        let [first, rest] = chunk.parts().map(|part| async move {
-            if let Some(part) = part { self.read(part).await } else { Some(Vec::new()) }
-        });
-        let (Some(mut bytes), Some(rest)) = self.runtime.block_on(async { tokio::join!(first, rest) }) else {
-            self.counters.misses.add(1);
-            return None;
-        };
-        bytes.reserve_exact(rest.len());
-        bytes.extend(rest);
-        self.counters.hits.add(1);
-        self.counters.bytes_read.add(chunk.len);
-        Some(bytes.into())
+    /// For when another mount has taken the source's place.
+    pub fn set_source(&self, source: SourceIdentity) {
+        *self.entries.write() = Entries::new(&self.settings, source);
     }
 
-    async fn read(&self, part: ChunkId<'_>) -> Option<Vec<u8>> {
-        let entry = self.entries.of(part)?;
-        let len = entry.len + OVERHEAD;
-        // Unlike GET, this bounds the answer. A value that is too long shows by one byte more.
-        let value = self.ask(Direction::Read, len, cmd("GETRANGE").arg(&entry.name).arg(0).arg(len)).await;
-        let bytes = entry.open(value.filter(|value: &Vec<u8>| !value.is_empty())?);
-        if bytes.is_none() {
-            self.counters.rejected.add(1);
-            // A full Valkey would get no offer to replace it.
-            self.ask::<()>(Direction::Write, 0, cmd("UNLINK").arg(&entry.name)).await;
-        }
-        bytes
+    /// The chunk, if Valkey has it intact. It waits, so only a thread that may wait calls it.
+    pub fn get(&self, chunk: ChunkId) -> Option<Bytes> {
+        let counters = &self.store.counters;
+        let entries = self.entries.read().of(chunk);
+        let Some(bytes) = entries.and_then(|entries| self.runtime.block_on(self.store.read(&entries))) else {
+            counters.misses.add(1);
+            return None;
+        };
+        counters.hits.add(1);
+        counters.bytes_read.add(chunk.len);
+        Some(bytes.into())
     }
 
     /// Stores the chunk in the background, if there is room. If too many offers are queued, it is dropped, or with
     /// `may_wait` it waits briefly for its turn.
-    pub fn offer(&'static self, chunk: ChunkId, bytes: &[u8], may_wait: bool) {
-        if !matches!(self.monitor.state(), State::Up(..)) || !self.monitor.take_room(chunk.len) {
+    pub fn offer(&self, chunk: ChunkId, bytes: &[u8], may_wait: bool) {
+        if !matches!(self.store.monitor.state(), State::Up(..)) || self.store.room.was_just_full() {
             return;
         }
-        let (cost, patience) =
-            (bytes.len().max(MIN_BACKLOG_COST) as u32, if may_wait { PATIENCE } else { Duration::ZERO });
-        let Ok(queued) =
-            self.runtime.block_on(async { timeout(patience, self.backlog.acquire_many(cost)).await })
-        else {
-            return self.counters.dropped.add(1);
+        let Some(entries) = self.entries.read().of(chunk) else { return };
+        let cost = chunk.len.clamp(MIN_BACKLOG_COST.into(), MAX_BACKLOG.into()) as u32;
+        let patience = if may_wait { PATIENCE } else { Duration::ZERO };
+        let turn = self.backlog.clone().acquire_many_owned(cost);
+        let Ok(queued) = self.runtime.block_on(async { timeout(patience, turn).await }) else {
+            return self.store.counters.dropped.add(1);
         };
-        let set = |part: ChunkId| {
-            let entry = self.entries.of(part)?;
-            let value = entry.seal(bytes.get((part.offset - chunk.offset) as usize..)?.get(..entry.len)?)?;
-            let mut set = cmd("SET");
-            set.arg(&entry.name).arg(value).arg("EX").arg(EXPIRY.as_secs());
-            Some((entry.len, set))
-        };
-        let [first, rest] = chunk.parts().map(|part| part.and_then(set)).map(|set| async move {
-            if let Some((len, set)) = set {
-                self.ask::<()>(Direction::Write, len, &set).await
-            } else {
-                Some(())
-            }
-        });
-        let len = chunk.len;
+        let Some(values) = Entry::seal_each(&entries, bytes) else { return };
+        let (store, len) = (self.store.clone(), chunk.len);
         self.runtime.spawn(async move {
-            match tokio::join!(first, rest) {
-                (Some(()), Some(())) => self.counters.bytes_written.add(len),
-                _ => self.counters.dropped.add(1),
-            }
+            store.write(values, len).await;
             drop(queued);
         });
     }
 
-    /// `None` if Valkey is down, is too far behind, or fails.
-    async fn ask<T: FromRedisValue>(&self, direction: Direction, bytes: usize, command: &Cmd) -> Option<T> {
-        let _in_flight = timeout(PATIENCE, self.in_flight.admit(direction, bytes)).await.ok()?;
-        let answer = self.monitor.connection().await?.ask(command).await;
-        // Other nodes may have taken the last of the room.
-        if let Some(error) = answer.as_ref().err().filter(|error| error.code() != Some("OOM")) {
-            self.counters.errors.add(1);
-            self.monitor.note_failure(error);
-        }
-        answer.ok()
-    }
-
     /// An entry that is read once in this time is still in use.
     pub fn set_epoch_time(&self, time: Duration) {
-        self.monitor.set_epoch_time(time);
+        self.store.room.set_epoch_time(time);
     }
 
     /// Waits briefly for the offers that are on their way.
     pub fn flush(&self) {
-        self.runtime
-            .block_on(async { drop(timeout(PATIENCE, self.backlog.acquire_many(MAX_BACKLOG)).await) });
+        let all_done = self.backlog.acquire_many(MAX_BACKLOG);
+        let _ = self.runtime.block_on(async { timeout(PATIENCE, all_done).await });
     }
 
     pub fn problem(&self) -> Option<String> {
-        if let State::Down(problem) = self.monitor.state() { Some(problem) } else { None }
+        self.store.monitor.problem()
     }
 
     pub fn status(&self) -> api::SharedCache {
-        let (state, capacity) = match self.monitor.state() {
+        let (state, capacity) = match self.store.monitor.state() {
             State::Connecting => ("connecting", Capacity::default()),
             State::Up(_, capacity) => (if capacity.is_nearly_full() { "full" } else { "up" }, capacity),
             State::Down(_) => ("down", Capacity::default()),
         };
-        let counters = &self.counters;
+        let counters = &self.store.counters;
         api::SharedCache {
-            address: self.address.clone(),
+            address: self.store.monitor.address().into(),
             state: state.into(),
-            has_key: self.has_key,
+            has_key: self.settings.secret.as_ref().is_some_and(Secret::is_private),
             used_bytes: capacity.used_bytes,
             max_bytes: capacity.max_bytes,
             hits: counters.hits.get(),

@@ -1,7 +1,7 @@
-//! Knows whether Valkey is worth asking, and how much room it has. It connects, and notices Valkey's return.
+//! Knows whether Valkey is worth asking, and what is wrong with it. It connects, and notices Valkey's return.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use foreread_proto::text::printable;
@@ -12,18 +12,15 @@ use tokio::sync::{Notify, watch};
 use super::capacity::Capacity;
 use super::connection::Connection;
 use super::in_flight::InFlight;
-use super::settings::Settings;
+use super::settings::{KEY_REMEDY, Settings};
 
 /// Between two looks at a Valkey that is in use, or down. An idle mount does not look at a healthy one.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
-/// A sample takes 32 commands, and a thousand nodes may each take one.
-const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 /// A Valkey that takes longer than this for each of several trivial commands would only hold readers up.
 const SLOW: Duration = Duration::from_millis(100);
 const PROBES: usize = 5;
-const REFUSAL_LOG_INTERVAL: Duration = Duration::from_secs(600);
-/// An entry is abandoned once nobody has read it for two epochs, and for at least this long.
-const MIN_IDLE_TIME: Duration = Duration::from_secs(600);
+/// How long a refused write counts as a problem, unless a later one succeeds.
+const REFUSAL_MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Clone)]
 pub enum State {
@@ -37,10 +34,9 @@ pub struct Monitor {
     address: String,
     state: watch::Sender<State>,
     check_wanted: Notify,
-    /// What may be offered until the next check.
-    room: AtomicU64,
-    epoch_seconds: AtomicU64,
-    refusal_logged: Mutex<Option<Instant>>,
+    reconnect_wanted: AtomicBool,
+    /// Since when Valkey has refused writes, and the problem to report.
+    refusal: Mutex<Option<(Instant, String)>>,
 }
 
 impl Monitor {
@@ -49,10 +45,13 @@ impl Monitor {
             address,
             state: watch::Sender::new(State::Connecting),
             check_wanted: Notify::new(),
-            room: 0.into(),
-            epoch_seconds: 0.into(),
-            refusal_logged: Mutex::default(),
+            reconnect_wanted: AtomicBool::new(false),
+            refusal: Mutex::default(),
         }
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
     }
 
     pub fn state(&self) -> State {
@@ -66,33 +65,59 @@ impl Monitor {
         if let State::Up(connection, _) = self.state() { Some(connection) } else { None }
     }
 
-    pub fn take_room(&self, bytes: u64) -> bool {
-        self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(bytes)).is_ok()
+    /// The gravest one, with its remedy.
+    pub fn problem(&self) -> Option<String> {
+        let state = self.state();
+        let refusal = if matches!(state, State::Up(..)) { self.recent_refusal() } else { None };
+        refusal.or_else(|| self.problem_of(&state))
     }
 
-    pub fn set_epoch_time(&self, time: Duration) {
-        self.epoch_seconds.store(time.as_secs(), Relaxed);
+    fn problem_of(&self, state: &State) -> Option<String> {
+        match state {
+            State::Connecting => None,
+            State::Up(_, capacity) => {
+                Some(format!("the shared cache at {} {}", self.address, capacity.problem()?))
+            }
+            State::Down(problem) => Some(problem.clone()),
+        }
+    }
+
+    fn recent_refusal(&self) -> Option<String> {
+        let (since, problem) = self.refusal.lock().clone()?;
+        (since.elapsed() < REFUSAL_MEMORY).then_some(problem)
     }
 
     /// An error that Valkey itself gave may concern one key alone, so the next check decides about those.
     pub fn note_failure(&self, error: &RedisError) {
-        match error.code() {
-            None => self.enter(self.down(error)),
-            Some(_) => self.log_refusal(error),
+        if error.code().is_none() {
+            self.enter(self.down(error));
         }
         self.check_wanted.notify_one();
     }
 
-    fn log_refusal(&self, error: &RedisError) {
-        let mut logged = self.refusal_logged.lock();
-        if logged.is_none_or(|at| at.elapsed() > REFUSAL_LOG_INTERVAL) {
-            *logged = Some(Instant::now());
-            let cause = printable(error.to_string().as_bytes());
-            tracing::warn!(
-                "the shared cache at {} refused a command: {cause}; check its ACL, and that it is a primary",
-                self.address
-            );
+    pub fn note_write_accepted(&self) {
+        *self.refusal.lock() = None;
+    }
+
+    /// It heeds only the codes that concern writes alone. Whether Valkey is down is for the next check to find.
+    pub fn note_write_refused(&self, code: &str) {
+        let remedy = match code {
+            "READONLY" => "give --shared-cache an address that leads to the primary",
+            "NOPERM" => "let its user run SET on foreread:*",
+            "MISCONF" | "NOREPLICAS" | "ERR" => "see its log",
+            _ => return,
+        };
+        // After a failover, the old primary keeps its connections as a replica, while its name leads to the new one.
+        self.reconnect_wanted.store(true, Relaxed);
+        if self.recent_refusal().is_some() {
+            return;
         }
+        let problem = format!(
+            "the shared cache at {} is read, but stores nothing: it answers {code}; {remedy}",
+            self.address
+        );
+        tracing::warn!("{problem}");
+        *self.refusal.lock() = Some((Instant::now(), problem));
     }
 
     fn down(&self, error: &RedisError) -> State {
@@ -116,31 +141,34 @@ impl Monitor {
     }
 
     fn enter(&self, state: State) {
-        match (self.state.send_replace(state.clone()), state) {
+        let before = self.state.send_replace(state.clone());
+        match (&before, &state) {
+            // The cause may be worded differently at each attempt.
+            (State::Down(_), State::Down(_)) => return,
             (State::Down(_), State::Up(..)) => tracing::info!("the shared cache at {} is back", self.address),
-            (State::Connecting | State::Up(..), State::Down(problem)) => {
-                tracing::warn!("{}", printable(problem.as_bytes()))
-            }
             _ => {}
+        }
+        if let Some(problem) = self.problem_of(&state)
+            && self.problem_of(&before).as_ref() != Some(&problem)
+        {
+            tracing::warn!("{}", printable(problem.as_bytes()));
         }
     }
 
-    /// Runs for ever.
+    /// Without a secret it returns at once. Otherwise it runs for ever.
     pub async fn run(&self, settings: &Settings, in_flight: &InFlight) {
-        let (mut connection, mut sample) = (None::<Connection>, None);
+        if settings.secret.is_none() {
+            return self.enter(self.down_for("it has no key", KEY_REMEDY));
+        }
+        let mut connection = None;
         loop {
-            let checked = async {
-                // A cluster's connection mends itself, even where the server that led to it is gone for good.
-                if let Some(connection) = &connection
-                    && let Ok(state) = self.check(connection, in_flight, &mut sample).await
-                {
-                    return Ok(state);
-                }
-                let (client, certificates) = settings.client().map_err(io::Error::other)?;
-                let opened = Connection::open(&client, certificates.as_ref()).await?;
-                self.check(connection.insert(opened), in_flight, &mut sample).await
-            };
-            self.enter(checked.await.unwrap_or_else(|error| self.down(&error)));
+            if self.reconnect_wanted.swap(false, Relaxed)
+                && let Ok(opened) = connect(settings).await
+            {
+                connection = Some(opened);
+            }
+            let checked = self.check_or_connect(&mut connection, settings, in_flight).await;
+            self.enter(checked.unwrap_or_else(|error| self.down(&error)));
             tokio::time::sleep(CHECK_INTERVAL).await;
             if matches!(*self.state.borrow(), State::Up(..)) {
                 self.check_wanted.notified().await;
@@ -148,30 +176,36 @@ impl Monitor {
         }
     }
 
-    /// `sample` keeps the latest estimate of the abandoned bytes, with its time.
-    async fn check(
+    async fn check_or_connect(
         &self,
-        connection: &Connection,
+        connection: &mut Option<Connection>,
+        settings: &Settings,
         in_flight: &InFlight,
-        sample: &mut Option<(Instant, u64)>,
     ) -> RedisResult<State> {
+        // A cluster's connection mends itself, even where the server that led to it is gone for good.
+        if let Some(connection) = connection
+            && let Ok(state) = self.check(connection, in_flight).await
+        {
+            return Ok(state);
+        }
+        let opened = connect(settings).await?;
+        self.check(connection.insert(opened), in_flight).await
+    }
+
+    async fn check(&self, connection: &Connection, in_flight: &InFlight) -> RedisResult<State> {
         if is_slow(connection, in_flight).await? {
             let cause = format!("it takes over {} ms to answer", SLOW.as_millis());
             return Ok(self.down_for(&cause, "check its load, and the network to it"));
         }
         let capacity = Capacity::read(connection).await?;
-        in_flight.fit_to(capacity.max_bytes);
-        sample.take_if(|(taken, _)| taken.elapsed() > SAMPLE_INTERVAL);
-        if sample.is_none() && capacity.evicts && capacity.is_nearly_full() {
-            let idle_time =
-                MIN_IDLE_TIME.max(Duration::from_secs(self.epoch_seconds.load(Relaxed).saturating_mul(2)));
-            // An ACL, or a policy other than LRU, may keep idle times from us.
-            *sample =
-                Some((Instant::now(), capacity.abandoned_bytes(connection, idle_time).await.unwrap_or(0)));
-        }
-        self.room.store(capacity.free_bytes.saturating_add(sample.map_or(0, |(_, bytes)| bytes)), Relaxed);
+        in_flight.fit_to(&capacity);
         Ok(State::Up(connection.clone(), capacity))
     }
+}
+
+async fn connect(settings: &Settings) -> RedisResult<Connection> {
+    let (client, certificates) = settings.client().map_err(io::Error::other)?;
+    Connection::open(&client, certificates.as_ref()).await
 }
 
 /// It asks for a key, which unlike PING fails while Valkey loads its data or its cluster is down.

@@ -13,6 +13,9 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 
+pub const KEY_REMEDY: &str = "give every node the same --shared-cache-key FILE, made with `openssl rand -hex 32`, or \
+    --shared-cache-no-key to let whoever can reach Valkey read and forge the files";
+
 /// 128 bits, if they are written in hex.
 const MIN_KEY_BYTES: usize = 32;
 const MAX_KEY_BYTES: u64 = 4 << 10;
@@ -22,7 +25,8 @@ const MAX_AUTHORITY_BYTES: u64 = 1 << 20;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
     pub url: Url,
-    pub secret: Secret,
+    /// `None` if there is no key and the user has not declined one. Valkey is then left alone.
+    pub secret: Option<Secret>,
     /// Certificates to trust in place of the system's.
     #[serde(with = "as_bytes::optional")]
     pub authority: Option<PathBuf>,
@@ -33,11 +37,10 @@ pub struct Settings {
 impl Settings {
     pub fn new(
         url: Url,
-        key_file: Option<&Path>,
+        secret: Option<Secret>,
         authority: Option<PathBuf>,
         name: Option<String>,
     ) -> anyhow::Result<Settings> {
-        let secret = key_file.map(Secret::read).transpose()?.unwrap_or_default();
         let settings = Settings { url, secret, authority, name };
         settings.client().map(|_| settings)
     }
@@ -105,12 +108,15 @@ impl fmt::Debug for Url {
     }
 }
 
-/// A digest of the key file. Without one it is empty, and so known to all.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+/// A digest of the key file.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Secret(pub(super) Vec<u8>);
 
 impl Secret {
-    fn read(path: &Path) -> anyhow::Result<Secret> {
+    /// For a user who has declined a key.
+    pub const KNOWN_TO_ALL: Secret = Secret(Vec::new());
+
+    pub fn read(path: &Path) -> anyhow::Result<Secret> {
         let bytes = read_small(path, MAX_KEY_BYTES, "--shared-cache-key")?;
         ensure!(
             bytes.len() >= MIN_KEY_BYTES,

@@ -4,19 +4,12 @@ use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
 use foreread_proto::units::{format_duration, format_rate};
+use foreread_proto::valkey_sizing;
 
 use crate::Job;
 
 /// Ten-gigabit Ethernet, with a shard on each node.
 const BANDWIDTH_FOR_A_NODE: u64 = 1_250_000_000;
-/// Mounts offer nothing more once this share of `maxmemory` is used.
-const FILL: f64 = 0.97;
-/// A file is stored in chunks of at most this size.
-const CHUNK: u64 = 1 << 20;
-/// A smaller chunk is always one value.
-const MIN_SPLIT: u64 = 32 << 10;
-/// About what a value's header, its key and Valkey's own entry take.
-const OVERHEAD: u64 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SharedCache {
@@ -38,8 +31,8 @@ impl SharedCache {
         self.bandwidth.unwrap_or(BANDWIDTH_FOR_A_NODE * u64::from(nodes))
     }
 
-    pub(crate) fn room(&self) -> u64 {
-        (self.bytes as f64 * FILL) as u64
+    pub(crate) fn room_for(&self, job: &Job) -> u64 {
+        self.bytes - valkey_sizing::headroom(self.bytes, job.all_nodes.into())
     }
 
     /// The least size that holds every file that the job reads.
@@ -47,30 +40,9 @@ impl SharedCache {
         let mut seen = FixedBitSet::with_capacity(job.sizes.len());
         let files = job.opens.iter().map(|open| open.file).chain(job.read_elsewhere.iter().copied());
         let costs =
-            files.filter(|file| !seen.put(file.index())).map(|file| SharedCache::cost(job.size(file)));
-        (costs.fold(0, u64::saturating_add) as f64 / FILL + 1.0).ceil() as u64
+            files.filter(|file| !seen.put(file.index())).map(|file| valkey_sizing::cost(job.size(file)));
+        valkey_sizing::max_bytes_for(costs.fold(0, u64::saturating_add), job.all_nodes.into())
     }
-
-    /// The memory that a file takes.
-    pub(crate) fn cost(bytes: u64) -> u64 {
-        let rest = bytes % CHUNK;
-        (bytes / CHUNK).saturating_mul(allocated(CHUNK)).saturating_add(if rest > 0 {
-            allocated(rest)
-        } else {
-            0
-        })
-    }
-}
-
-/// jemalloc has four sizes in each doubling. A mount fills one of them exactly, and stores the rest as a second value.
-fn allocated(chunk: u64) -> u64 {
-    let rounded = |bytes: u64| bytes.next_multiple_of(bytes.next_power_of_two() / 8);
-    let bytes = chunk + OVERHEAD;
-    if bytes < MIN_SPLIT {
-        return rounded(bytes);
-    }
-    let rest = bytes % (1 << (bytes.ilog2() - 2));
-    bytes - rest + rounded(rest + OVERHEAD)
 }
 
 impl std::fmt::Display for SharedCache {

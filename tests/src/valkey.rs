@@ -31,7 +31,8 @@ pub fn free_port() -> u16 {
 
 fn spawn(port: u16, options: &[String], directory: &TempDir) -> Child {
     let mut command = program("server");
-    command.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()]).args(options);
+    command.args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()]);
+    command.args(["--maxmemory", "1gb"]).args(options);
     command.current_dir(directory).stdout(Stdio::null());
     // SAFETY: the closure makes one system call. It ends the server even if the test process is killed.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
@@ -39,7 +40,7 @@ fn spawn(port: u16, options: &[String], directory: &TempDir) -> Child {
 }
 
 impl Valkey {
-    /// `options` are `valkey-server`'s own.
+    /// `options` are `valkey-server`'s own. Unless they say otherwise, `maxmemory` is more than a test needs.
     pub fn start(options: &[&str]) -> Valkey {
         let (port, directory) = (free_port(), tempfile::tempdir().unwrap());
         let options: Vec<String> = options.iter().map(|&option| option.into()).collect();

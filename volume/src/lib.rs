@@ -34,7 +34,9 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use foreread_fuse_shim::Kernel;
+use foreread_host::mount_table::MountTable;
 use foreread_host::paths::shown;
+use foreread_host::source_identity::SourceIdentity;
 use foreread_predictor::budget;
 use foreread_shared_cache::SharedCache;
 
@@ -118,8 +120,9 @@ impl Volume {
             Cache::new(store.clone(), config.memory, events.clone()),
             Client::new(source, frozen, config, counters.clone()),
         );
-        let start_shared = |settings| SharedCache::start(settings, &config.source, counters.shared.clone());
-        let shared = config.shared_cache.as_ref().map(start_shared).transpose()?;
+        let identity = SourceIdentity::of(&config.source, &MountTable::read()?);
+        let start_shared = |settings| SharedCache::start(settings, identity, counters.shared.clone());
+        let shared = config.shared_cache.as_ref().map(start_shared).transpose()?.map(leak);
         let fetch =
             Fetcher::new(leak(Resolver::new(names, handles, cache, client, kernel, events, clock)), shared);
         let prefetcher = leak(Prefetcher::new(fetch, config, inherited.restarts)?);

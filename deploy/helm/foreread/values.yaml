@@ -23,6 +23,7 @@ settings:
 # A Valkey that all nodes share. Each entry is a key of a Secret, as in {name: valkey, key: url}.
 sharedCache:
   url: {}
+  # If it is empty, the chart makes one.
   key: {}
   ca: {}
 

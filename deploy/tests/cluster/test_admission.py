@@ -84,3 +84,14 @@ def test_without_a_list_any_id_but_roots_will_do_and_groups_can_be_strict(policy
 def test_doubtful_values_are_refused(api, values, words):
     template = ["template", DEPLOY / "helm/foreread", "--kube-version=1.34.0", f"--set={values}"]
     assert words in helm(*template, check=False).stderr
+
+
+@pytest.mark.parametrize(
+    "key_values, secret",
+    [("", "foreread-shared-cache"), (",sharedCache.key.name=own,sharedCache.key.key=k", "own")],
+)
+def test_a_shared_cache_always_has_a_key(api, key_values, secret):
+    values = f"sources.a.path=/nas,sharedCache.url.name=valkey,sharedCache.url.key=url{key_values}"
+    rendered = helm("template", DEPLOY / "helm/foreread", "--kube-version=1.34.0", f"--set={values}").stdout
+    assert "FOREREAD_SHARED_CACHE_KEY" in rendered and f'secretName: "{secret}"' in rendered
+    assert ("kind: Secret" in rendered) == (not key_values)

@@ -92,7 +92,7 @@ impl Launch {
             Some(dir) => dir.clone(),
             None => cache_dir::default_for(&source, &MountTable::read()?)?,
         };
-        let shared_cache = shared_cache_settings(&options)?;
+        let shared_cache = shared_cache_settings(&options, &overrides)?;
         let metrics_addr = options.metrics_addr.as_ref().map(|address| address.value.0);
         let (mountpoint, in_place) = match place {
             Place::At(point) => (absolute(point)?, None),
@@ -141,17 +141,25 @@ pub fn frozen_view(flags: Options) -> anyhow::Result<Option<PathBuf>> {
 }
 
 /// The other settings of the shared cache are idle without it, so one config file can serve with and without.
-fn shared_cache_settings(options: &Options) -> anyhow::Result<Option<shared_cache::Settings>> {
-    let Options {
-        shared_cache: url,
-        shared_cache_key: key,
-        shared_cache_ca: ca,
-        shared_cache_name: name,
-        ..
-    } = options;
-    url.as_ref()
-        .map(|url| shared_cache::Settings::new(url.value.clone(), key.as_deref(), ca.clone(), name.clone()))
-        .transpose()
+///
+/// A config file that names a Valkey and no key still mounts, as nobody may be there to mend it. That Valkey is not
+/// used, and `status` says why.
+fn shared_cache_settings(
+    options: &Options,
+    overrides: &Options,
+) -> anyhow::Result<Option<shared_cache::Settings>> {
+    let Some(url) = &options.shared_cache else { return Ok(None) };
+    let secret = match &options.shared_cache_key {
+        Some(file) => Some(shared_cache::Secret::read(file)?),
+        None if options.shared_cache_no_key == Some(true) => Some(shared_cache::Secret::KNOWN_TO_ALL),
+        None => None,
+    };
+    let (authority, name) = (options.shared_cache_ca.clone(), options.shared_cache_name.clone());
+    let settings = shared_cache::Settings::new(url.value.clone(), secret, authority, name)?;
+    if settings.secret.is_none() && overrides.shared_cache.is_some() {
+        anyhow::bail!("--shared-cache needs a key; {}", shared_cache::KEY_REMEDY);
+    }
+    Ok(Some(settings))
 }
 
 fn with_defaults(

@@ -57,10 +57,14 @@ pub struct Options {
     #[arg(long, value_name = "URL")]
     pub shared_cache: Option<Typed<Url>>,
 
-    /// A secret, the same on every node, that encrypts and authenticates what is shared
+    /// A secret, the same on every node, that encrypts and authenticates what is shared. --shared-cache needs it
     #[arg(long, value_name = "FILE")]
     #[serde(skip_serializing)]
     pub shared_cache_key: Option<PathBuf>,
+
+    /// Share without a key, so that whoever can reach Valkey can read and forge the files
+    #[arg(long, value_name = "BOOL")]
+    pub shared_cache_no_key: Option<bool>,
 
     /// The certificates, in PEM, that a rediss:// server is checked against [default: the system's]
     #[arg(long, value_name = "FILE")]
@@ -173,6 +177,7 @@ impl Options {
             frozen: self.frozen.or(lower.frozen),
             shared_cache: self.shared_cache.or(lower.shared_cache),
             shared_cache_key: self.shared_cache_key.or(lower.shared_cache_key),
+            shared_cache_no_key: self.shared_cache_no_key.or(lower.shared_cache_no_key),
             shared_cache_ca: self.shared_cache_ca.or(lower.shared_cache_ca),
             shared_cache_name: self.shared_cache_name.or(lower.shared_cache_name),
             read_only: self.read_only.or(lower.read_only),

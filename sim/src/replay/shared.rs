@@ -2,6 +2,7 @@
 
 use fixedbitset::FixedBitSet;
 use foreread_predictor::FileId;
+use foreread_proto::valkey_sizing;
 
 use super::{Replay, Timer};
 use crate::SharedCache;
@@ -19,7 +20,7 @@ pub struct Content {
 impl Content {
     pub fn new(cache: &SharedCache, job: &Job) -> Content {
         let held = FixedBitSet::with_capacity(job.sizes.len());
-        Content { held, free: cache.room(), offered_here: 0, offered_elsewhere: 0 }
+        Content { held, free: cache.room_for(job), offered_here: 0, offered_elsewhere: 0 }
     }
 
     /// A simulated node has read the file from the NAS. The nodes that it stands for have read as many each.
@@ -33,7 +34,7 @@ impl Content {
     }
 
     fn keep(&mut self, job: &Job, file: FileId) {
-        if let Some(free) = self.free.checked_sub(SharedCache::cost(job.size(file)))
+        if let Some(free) = self.free.checked_sub(valkey_sizing::cost(job.size(file)))
             && !self.held.put(file.index())
         {
             self.free = free;

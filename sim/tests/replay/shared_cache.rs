@@ -34,8 +34,8 @@ fn one_that_holds_the_dataset_spares_the_nas_all_later_epochs() {
 fn a_small_one_keeps_a_stable_share_however_many_nodes_are_simulated() {
     for simulated_nodes in [2, 8] {
         let run = crowded(simulated_nodes, 0.5).run(Policy::Foreread);
-        // It is filled to 97%, and the allocator wastes about 2%.
-        (1..3).for_each(|epoch| assert_near(nas_share(&run, epoch), 0.52, 0.04));
+        // Eight nodes fill it to 96%, and a file takes 1% more than its size, so it holds 47.7% of the files.
+        (1..3).for_each(|epoch| assert_near(nas_share(&run, epoch), 0.523, 0.02));
     }
 }
 

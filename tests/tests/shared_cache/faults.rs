@@ -3,13 +3,13 @@
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
 use foreread_tests::{Mount, Valkey, eventually};
 
-use crate::{FILES, SIZE, await_state, count, filled, join, on_new_node, site_with_dataset};
+use crate::{FILES, NO_KEY, SIZE, await_state, count, filled, join, on_new_node, site_with_dataset};
 
 fn read_cold(mount: &Mount, files: &[std::path::PathBuf]) {
     mount.command("evict", "");
@@ -35,7 +35,7 @@ fn assert_is_used_again(mount: &Mount, files: &[std::path::PathBuf]) {
 fn a_valkey_that_is_dead_at_the_start_or_killed_later() {
     let ((site, files), mut valkey) = (site_with_dataset(), Valkey::start(&[]));
     valkey.kill();
-    let mount = site.mount(&["--shared-cache", &valkey.url()]);
+    let mount = site.mount(&[NO_KEY, "--shared-cache", &valkey.url()]);
     for _ in 0..2 {
         read_cold(&mount, &files);
         assert_is_reported_down(&mount);
@@ -60,14 +60,15 @@ fn a_valkey_that_stops_answering_is_waited_for_once() {
     assert_is_used_again(&mount, &files);
 }
 
-/// Returns the port of a proxy that holds back what goes to Valkey while `is_slow`.
-fn proxy(valkey_port: u16, is_slow: Arc<AtomicBool>) -> u16 {
+/// Returns the port of a proxy that holds back what goes to Valkey while `is_slow`. As with a host name, a new
+/// `valkey_port` counts only for new connections.
+fn proxy(valkey_port: Arc<AtomicU16>, is_slow: Arc<AtomicBool>) -> u16 {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     thread::spawn(move || {
         for mut client in listener.incoming().flatten() {
             let (mut server, is_slow) =
-                (TcpStream::connect(("127.0.0.1", valkey_port)).unwrap(), is_slow.clone());
+                (TcpStream::connect(("127.0.0.1", valkey_port.load(Relaxed))).unwrap(), is_slow.clone());
             let (mut answers, mut back) = (server.try_clone().unwrap(), client.try_clone().unwrap());
             thread::spawn(move || io::copy(&mut answers, &mut back));
             thread::spawn(move || {
@@ -86,7 +87,8 @@ fn proxy(valkey_port: u16, is_slow: Arc<AtomicBool>) -> u16 {
 fn a_slow_valkey_is_passed_over() {
     let ((site, files), is_slow) = (site_with_dataset(), Arc::new(AtomicBool::new(false)));
     let valkey = filled(&site, &files, &[]);
-    let mount = join(&site, &format!("127.0.0.1:{}", proxy(valkey.port, is_slow.clone())), &[]);
+    let mount =
+        join(&site, &format!("127.0.0.1:{}", proxy(Arc::new(valkey.port.into()), is_slow.clone())), &[]);
     is_slow.store(true, Relaxed);
     assert_is_reported_down(&mount);
     mount.check_dataset(&files, SIZE);
@@ -139,16 +141,34 @@ fn a_valkey_that_takes_no_more_is_still_read() {
     let valkey = filled(&site, &files, &[]);
     site.put("late", b"not yet shared");
     site.outwait(Duration::ZERO);
-    let read = |url: &str| {
+    let read = |url: &str, problem: &str| {
         on_new_node(&site, url, &[], |mount| {
             assert_eq!(mount.read("late"), b"not yet shared");
             mount.check_dataset(&files, SIZE);
-            assert_eq!(mount.problems(), [""; 0]);
+            eventually("the problem is told", || mount.problems().concat().contains(problem));
+            assert_eq!(mount.problems().is_empty(), problem.is_empty());
         })
     };
     valkey.ask(&["ACL", "SETUSER", "reader", "on", ">word", "~*", "+getrange"]);
-    assert!(read(&format!("redis://reader:word@127.0.0.1:{}", valkey.port)) < SIZE);
+    assert!(read(&format!("redis://reader:word@127.0.0.1:{}", valkey.port), "run SET") < SIZE);
     valkey.ask(&["CONFIG", "SET", "maxmemory", "1mb"]);
-    assert!(read(&valkey.url()) < SIZE);
+    assert!(read(&valkey.url(), "") < SIZE);
     assert_eq!(valkey.key_count(), FILES);
+}
+
+#[test]
+fn writes_follow_a_failover() {
+    let ((site, files), old, new) = (site_with_dataset(), Valkey::start(&[]), Valkey::start(&[]));
+    let primary = Arc::new(AtomicU16::new(old.port));
+    let mount = join(&site, &format!("127.0.0.1:{}", proxy(primary.clone(), Arc::default())), &[]);
+    old.ask(&["REPLICAOF", "127.0.0.1", &new.port.to_string()]);
+    eventually("the refusal is told", || {
+        read_cold(&mount, &files);
+        mount.problems().concat().contains("READONLY")
+    });
+    primary.store(new.port, Relaxed);
+    eventually("the new primary is filled", || {
+        read_cold(&mount, &files);
+        new.key_count() == FILES && mount.problems().is_empty()
+    });
 }

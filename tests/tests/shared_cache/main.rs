@@ -1,14 +1,18 @@
 //! Mounts that share what they fetch through a real Valkey.
 
 mod faults;
+mod room;
 mod secrets;
 mod sharing;
+mod sources;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use foreread_tests::{Behaviour, KIB, Mount, Site, Valkey, eventually};
 
+/// For the tests that are not about keys. A key that a test gives wins over it.
+const NO_KEY: &str = "--shared-cache-no-key";
 const FILES: usize = 40;
 const SIZE: usize = 20 * KIB;
 
@@ -25,7 +29,7 @@ fn await_state(mount: &Mount, state: &str) {
 
 /// Waits for the connection, which a busy machine may be slow to make.
 fn join<'a>(site: &'a Site, url: &str, flags: &[&str]) -> Mount<'a> {
-    let mount = site.mount(&[&["--shared-cache", url], flags].concat());
+    let mount = site.mount(&[&[NO_KEY, "--shared-cache", url], flags].concat());
     eventually("the shared cache is in use", || {
         matches!(mount.status()["shared_cache"]["state"].as_str(), Some("up" | "full"))
     });

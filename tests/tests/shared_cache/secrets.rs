@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foreread_tests::{User, Valkey, errno, free_port, run, succeed};
 
-use crate::{FILES, SIZE, await_state, count, filled, join, on_new_node, site_with_dataset};
+use crate::{FILES, NO_KEY, SIZE, await_state, count, filled, join, on_new_node, site_with_dataset};
 
 const PASSWORD: &str = "hunter2";
 
@@ -17,7 +17,8 @@ fn a_password_is_used_and_never_shown() {
     for (login, state) in [(":hunter2@", "up"), (":hunter2-wrong@", "down"), ("", "down")] {
         let (node, url) = (site.neighbour(), format!("redis://{login}127.0.0.1:{}", valkey.port));
         let trace = node.scratch("trace");
-        let mut command = node.mount_command(&["--shared-cache", &url, "--trace", trace.to_str().unwrap()]);
+        let mut command =
+            node.mount_command(&[NO_KEY, "--shared-cache", &url, "--trace", trace.to_str().unwrap()]);
         command.env("FOREREAD_LOG", "trace");
         let mount = foreread_tests::Mount::start(&node, command);
         await_state(&mount, state);
@@ -45,6 +46,8 @@ fn bad_settings_are_refused_with_their_cause_and_without_the_password() {
         (&["--config", &file("url", "shared-cache = 'redis://:hunter2@127.0.0.1:port'")], "line 1"),
         (&["--config", &file("unquoted", "shared-cache = redis://:hunter2@127.0.0.1")], "line 1"),
         (&["--config", &file("misspelt", "shared_cache = 'redis://:hunter2@127.0.0.1'")], "shared_cache"),
+        (&["--shared-cache", url], "needs a key"),
+        (&["--shared-cache", url, "--shared-cache-no-key=false"], "needs a key"),
         (&["--shared-cache", url, "--shared-cache-key", &file("short", "hunter2\n")], "openssl rand"),
         (&["--shared-cache", url, "--shared-cache-key", "/dev/zero"], "over 4 KiB"),
         (&["--shared-cache", url, "--shared-cache-key", "absent"], "check --shared-cache-key"),
@@ -57,6 +60,19 @@ fn bad_settings_are_refused_with_their_cause_and_without_the_password() {
             "{complaint}"
         );
     }
+}
+
+#[test]
+fn a_config_file_without_a_key_mounts_and_leaves_valkey_alone() {
+    let ((site, files), valkey) = (site_with_dataset(), Valkey::start(&[]));
+    let config = site.scratch("config.toml");
+    fs::write(&config, format!("version = 1\nshared-cache = '{}'", valkey.url())).unwrap();
+    let mount = site.mount(&["--config", config.to_str().unwrap()]);
+    await_state(&mount, "down");
+    mount.check_dataset(&files, SIZE);
+    assert!(mount.problems().concat().contains("--shared-cache-key"), "{:?}", mount.problems());
+    mount.unmount();
+    assert_eq!(valkey.key_count(), 0);
 }
 
 #[test]
@@ -113,7 +129,7 @@ fn tls_trusts_only_the_given_authority() {
     await_state(&mount, "down");
     mount.check_dataset(&files, SIZE);
     mount.unmount();
-    let mount = site.mount(&["--shared-cache", &url]);
+    let mount = site.mount(&[NO_KEY, "--shared-cache", &url]);
     await_state(&mount, "down");
     assert!(mount.problems().concat().contains("certificate"), "{:?}", mount.problems());
 }

@@ -4,11 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use foreread_tests::{
-    Behaviour, KIB, MIB, Mount, Random, Site, Valkey, bytes, errno, foreread, read_range, succeed,
-};
+use foreread_tests::{Behaviour, KIB, MIB, Mount, Site, Valkey, bytes, errno, foreread, read_range, succeed};
 
-use crate::{FILES, SIZE, await_state, count, filled, join, on_new_node, site_with_dataset};
+use crate::{FILES, SIZE, count, filled, join, on_new_node, site_with_dataset};
 
 #[test]
 fn a_second_node_reads_nothing_from_the_nas_and_says_so() {
@@ -147,58 +145,8 @@ fn run_hands_over_its_last_offers_before_it_ends() {
     let ((site, _), valkey) = (site_with_dataset(), Valkey::start(&[]));
     let mut run = foreread();
     run.arg("run").args([&site.source, &site.mountpoint]).arg("--cache-dir").arg(&site.cache);
-    run.env("FOREREAD_SHARED_CACHE", valkey.url()).args(["--", "sh", "-c", "cat \"$0\"/train/* | cksum"]);
+    run.env("FOREREAD_SHARED_CACHE", valkey.url()).env("FOREREAD_SHARED_CACHE_NO_KEY", "1");
+    run.args(["--", "sh", "-c", "cat \"$0\"/train/* | cksum"]);
     succeed(run.arg(&site.mountpoint));
     assert_eq!(valkey.key_count(), FILES);
-}
-
-const LARGER_THAN_VALKEY: (usize, usize) = (400, 60 * KIB);
-
-fn small_valkey() -> Valkey {
-    Valkey::start(&["--maxmemory", "14mb", "--maxmemory-policy", "allkeys-lru"])
-}
-
-#[test]
-fn a_small_valkey_keeps_a_stable_share_of_a_shuffled_dataset() {
-    let (site, valkey, (count, size)) =
-        (Site::slow(Behaviour::default()), small_valkey(), LARGER_THAN_VALKEY);
-    let mut files: Vec<_> = site.dataset("train", count, size).into_iter().zip(0..).collect();
-    site.outwait(Duration::ZERO);
-    let mut random = Random(7);
-    let mut epoch = || {
-        random.shuffle(&mut files);
-        on_new_node(&site, &valkey.url(), &[], |mount| {
-            files.iter().for_each(|(name, seed)| mount.check(name, *seed, size))
-        }) / size
-    };
-    epoch();
-    // Each of these files has two entries.
-    let held = valkey.key_count() / 2;
-    assert!((count / 3..count * 2 / 3).contains(&held), "{held}");
-    // Under LRU, five files in six would come from the NAS.
-    for fetched in [epoch(), epoch()] {
-        assert!(
-            fetched <= count - held * 9 / 10,
-            "{fetched} files fetched, with {held} held\n{}",
-            valkey.ask(&["INFO", "stats"])
-        );
-    }
-}
-
-#[test]
-fn what_nobody_reads_any_longer_gives_way() {
-    let ((site, files), valkey) = (site_with_dataset(), small_valkey());
-    let fill_with_keys_idle_for = |seconds: &str| {
-        let script = "redis.call('SET', 'model', string.rep('x', 60000)) local dump = redis.call('DUMP', 'model') \
-            for i = 1, 300 do redis.call('RESTORE', 'old' .. i, 0, dump, 'REPLACE', 'IDLETIME', ARGV[1]) end";
-        valkey.ask(&["EVAL", script, "0", seconds]);
-    };
-    let read = || on_new_node(&site, &valkey.url(), &[], |mount| mount.check_dataset(&files, SIZE)) / SIZE;
-    fill_with_keys_idle_for("60");
-    await_state(&site.mount(&["--shared-cache", &valkey.url()]), "full");
-    read();
-    assert!(read() > FILES / 2);
-    fill_with_keys_idle_for("3600");
-    read();
-    assert!(read() < FILES / 4);
 }

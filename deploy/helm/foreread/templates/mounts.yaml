@@ -1,5 +1,17 @@
 {{- $shared := .Values.sharedCache }}
 {{- if and (not $shared.url) (or $shared.key $shared.ca) }}{{ fail "sharedCache has no url; name the Secret that holds it" }}{{ end }}
+{{- if and $shared.url (not $shared.key) }}
+{{- $shared = merge (dict "key" (dict "name" "foreread-shared-cache" "key" "key")) (omit $shared "key") }}
+{{- $existing := lookup "v1" "Secret" .Release.Namespace $shared.key.name }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $shared.key.name }}
+data:
+  # An upgrade keeps the key, or old and new pods would no longer share.
+  key: {{ dig "data" "key" (randAlphaNum 64 | b64enc) $existing | quote }}
+{{- end }}
 {{- range $name, $source := .Values.sources }}
 {{- $point := printf "/mounts/%s" (include "foreread.point" $source) }}
 {{- $settings := dict "version" 1 "cache-dir" "/cache/foreread" }}

@@ -16,7 +16,7 @@ fn files_in_the_shared_cache_cost_the_source_one_open_for_each_directory_and_cla
     fs::set_permissions(site.behind(&small[7]), Permissions::from_mode(0o600)).unwrap();
     site.put("small/empty", b"");
     let (view, url) = (freeze(&site), valkey.url());
-    let flags = ["--shared-cache", &url, "--metadata-ttl", "1h"];
+    let flags = ["--shared-cache-no-key", "--shared-cache", &url, "--metadata-ttl", "1h"];
     // A mount without the view fills it, to show that both name the entries alike.
     let first = site.mount(&flags);
     first.command("warm", "");
@@ -42,7 +42,7 @@ fn a_lost_version_is_served_from_the_shared_cache_until_that_loses_it_too() {
     let (site, valkey) = (Site::remote(), Valkey::start(&[]));
     let (files, lose) = doomed_files(&site);
     let (view, url) = (freeze(&site), valkey.url());
-    let flags = ["--shared-cache", &url];
+    let flags = ["--shared-cache-no-key", "--shared-cache", &url];
     let first = mount_frozen(&site, &view, &flags);
     first.command("warm", "");
     first.await_offers();
@@ -73,7 +73,7 @@ fn a_mount_for_several_users_asks_the_source_about_each_file() {
         chown(site.behind(name), Some(owner.id), None).unwrap();
     }
     let (view, url) = (freeze(&site), valkey.url());
-    let flags = ["--shared-cache", &url, "--allow-other"];
+    let flags = ["--shared-cache-no-key", "--shared-cache", &url, "--allow-other"];
     let first = mount_frozen(&site, &view, &flags);
     first.command("warm", "");
     first.await_offers();
@@ -100,7 +100,7 @@ fn a_file_that_the_source_has_refused_does_not_get_in_with_its_class() {
     let (site, valkey) = (Site::slow(Behaviour::default()), Valkey::start(&[]));
     let files = site.dataset("train", 2, 1000);
     let (view, url) = (freeze(&site), valkey.url());
-    let flags = ["--shared-cache", &url, "--metadata-ttl", "1h"];
+    let flags = ["--shared-cache-no-key", "--shared-cache", &url, "--metadata-ttl", "1h"];
     let first = mount_frozen(&site, &view, &flags);
     first.command("warm", "");
     first.await_offers();
