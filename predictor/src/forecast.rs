@@ -40,6 +40,10 @@ pub enum Ending {
     Hung,
     /// The host does not let the scout confine itself.
     Unsupported,
+    /// Memory has no room for a copy of the job.
+    NoRoom,
+    /// A fork could corrupt the job's RDMA transfers.
+    Unsafe,
 }
 
 impl Ending {
@@ -51,6 +55,8 @@ impl Ending {
             Ending::Crashed => Some("the scout crashed"),
             Ending::Hung => Some("the scout hung"),
             Ending::Unsupported => Some("the scout cannot confine itself on this host"),
+            Ending::NoRoom => Some("memory has no room for the scout"),
+            Ending::Unsafe => Some("the scout cannot fork beside RDMA before Linux 5.13"),
         }
     }
 }

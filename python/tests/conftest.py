@@ -12,7 +12,7 @@ import pytest
 from support import BINARY, mounted
 from torch.utils.data import dataloader
 
-from foreread._scout import loaders
+from foreread._scout import loaders, native
 
 
 @dataclass
@@ -32,6 +32,18 @@ class Site:
         totals = status["totals"]
         assert totals["hits"] + totals["late"] > share * totals["opens"] > 0, (totals, status["streams"])
         assert "order from the scout" in self.sentences()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def library(tmp_path_factory):
+    """The scout's modules come from this tree, and its library from the binary."""
+    work = tmp_path_factory.mktemp("library")
+    (work / "source").mkdir()
+    native.LIBRARY = str(work / "libscout.so")
+    copy = ["sh", "-c", 'cp "${PYTHONPATH%%:*}"/*/libscout.so "$0"', native.LIBRARY]
+    mount = [work / "source", work / "mount", "--cache-dir", work / "cache"]
+    subprocess.run([BINARY, "run", *mount, "--", *copy], check=True, timeout=60)
+    return native.LIBRARY
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ from support import (
 )
 from torch.utils import data
 
-from foreread._scout import channel, process, trial
+from foreread._scout import channel, native, process, trial
 
 BINARY = os.environ["FOREREAD"]
 
@@ -188,10 +188,10 @@ def test_samples_from_inside_large_files_are_not_fetched_whole(site, run_job, mo
 
 
 @pytest.mark.parametrize("python", [sys.executable, *os.environ.get("OTHER_PYTHONS", "").split()])
-def test_a_call_stops_at_its_first_open(python, tmp_path):
+def test_a_call_stops_at_its_first_open(python, library, tmp_path):
     """Tracing differs between versions of Python. `OTHER_PYTHONS` names more to try."""
     script = Path(__file__).with_name("stopped_calls.py")
-    seen, went_on = json.loads(subprocess.check_output([python, script, tmp_path]))
+    seen, went_on = json.loads(subprocess.check_output([python, script, library, tmp_path]))
     assert list(seen.values()) == [[["a"], ["b"], ["c"]]] * 5
     assert not went_on
 
@@ -308,18 +308,18 @@ def test_hints_fetch_nothing_that_their_user_cannot_read(tmp_path_factory, run_j
         subprocess.run([BINARY, "unmount", mount])
 
 
-def test_what_the_jobs_signal_handler_raises_reaches_the_job(site, run_job):
+def test_what_the_jobs_signal_handler_raises_reaches_the_job(site, run_job, monkeypatch):
     names = make_files(site.source, 20)
+    monkeypatch.setattr(native, "fork", lambda _: signal.raise_signal(signal.SIGUSR1))
 
     def preempted(_number, _frame):
-        raise RuntimeError("preempted")
+        raise TimeoutError("preempted")
 
     def job():
         signal.signal(signal.SIGUSR1, preempted)
-        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGUSR1))
         try:
             train(data.DataLoader(Files(site.mount, names), 2, shuffle=True))
-        except RuntimeError as error:
+        except TimeoutError as error:
             return str(error)
 
     assert run_job(job) == "preempted"

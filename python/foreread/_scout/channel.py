@@ -32,6 +32,8 @@ class Ending(enum.IntEnum):
     CRASHED = 4
     HUNG = 5
     UNSUPPORTED = 6
+    NO_ROOM = 7
+    UNSAFE = 8
 
 
 def new_id() -> int:

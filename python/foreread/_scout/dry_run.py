@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import signal
 import sys
@@ -11,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import syscalls
+from . import native
 from .paths import Locator, Place
 from .probes import Probes, extension
 from .stopping import Stopped, Stopper
@@ -35,7 +34,8 @@ class DryRun:
         self._opened: list[Place] | None = None
         self._is_trial = False
         self._answering: set[int] = set()
-        syscalls.confine(self._answer)
+        self._substitutes: dict[int, bytes] = {}
+        native.set_judge(self._answer)
         sys.addaudithook(self._audit)
 
     def files_of(self, work: Callable[[], object]) -> list[Place]:
@@ -52,25 +52,30 @@ class DryRun:
         self._is_trial = False
         return opened
 
-    def _answer(self, call: syscalls.Call) -> int:
-        if self._opened is None or not call.given or threading.get_ident() in self._answering:
-            return call.make()
+    def _answer(self, call: native.Request) -> int:
+        if self._opened is None or threading.get_ident() in self._answering:
+            return native.PROCEED
         with self._own_calls():
             place = self._locator.locate(call.path())
-            if not place or call.opens_directory or place in self.shared or place[1].endswith(CODE):
-                return call.make()
+            if not place or place in self.shared or place[1].endswith(CODE):
+                return native.PROCEED
             if not call.is_open:
-                return call.make() if self._is_trial else self._probe(call, place)
+                return native.PROCEED if self._is_trial else self._probe(call, place)
             if not self._stopper.is_stopping:
                 self._note(place)
                 if self._is_trial:
                     signal.alarm(TRIAL_SECONDS)
-                    return call.make()
+                    return native.PROCEED
                 if stand_in := self._stand_in(place):
-                    return call.make(stand_in)
+                    return self._redirect(call, stand_in)
         # Above this frame are the signal handler's, and then the code that it interrupted.
         self._stopper.stop(sys._getframe(1).f_back)
-        return -errno.EIO
+        return native.REFUSE
+
+    def _redirect(self, call: native.Request, path: bytes) -> int:
+        # The path has to outlast the request.
+        call.substitute = self._substitutes[threading.get_ident()] = path
+        return native.PROCEED
 
     @contextlib.contextmanager
     def _own_calls(self) -> Iterator[None]:
@@ -86,11 +91,11 @@ class DryRun:
         if opened is not None and opened[-1:] != [place] and len(opened) < MAX_FILES_OF_A_CALL:
             opened.append(place)
 
-    def _probe(self, call: syscalls.Call, place: Place) -> int:
+    def _probe(self, call: native.Request, place: Place) -> int:
         example, is_file = self._probes.example_for(os.path.join(*place))
         # A reader may go by the size that it is told.
-        stand_in = self._stand_in(place) if is_file and call.follows_links() else None
-        return call.make(stand_in or example)
+        stand_in = self._stand_in(place) if is_file and call.follows_links else None
+        return self._redirect(call, stand_in or example)
 
     def _stand_in(self, place: Place) -> bytes | None:
         """What the call reads in place of the file that it has just opened, or is about to."""

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
+import errno
 import functools
 import os
 import random
 import signal
 import sys
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from . import process
+from . import memory, native, process
 from .channel import Channel, Ending, in_background, new_id
 from .paths import mounts_holding
 from .progress import Progress, Stage
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 MAX_FAILURES = 3
 USEFUL_BATCHES = 16
 MAX_DATASETS = 256
+# The scout sends no signal when it ends, so only a wait with this flag sees it.
+WAIT_FOR_ALL = 0x40000000
+# The library's exit status on a host that refuses seccomp filters.
+CANNOT_CONFINE = 3
+REFUSALS = {errno.ENOMEM: Ending.NO_ROOM, errno.EAGAIN: Ending.NO_ROOM, errno.EBUSY: Ending.UNSAFE}
 
 
 class ForkBudget:
@@ -33,6 +38,8 @@ class ForkBudget:
 
     SHARE_OF_TIME = 0.02
     MAX_SECONDS = 2.0
+    # After a fork, the job takes a fault at its next write to each page that the scout was given.
+    SECONDS_FOR_A_BYTE = 0.25 / (1 << 30)
 
     def __init__(self) -> None:
         self._seconds, self._as_of = self.MAX_SECONDS, time.monotonic()
@@ -43,9 +50,9 @@ class ForkBudget:
         self._as_of = now
         return self._seconds > 0
 
-    def charge(self) -> None:
+    def charge(self, inherited_bytes: int) -> None:
         """For the time since `has_room`."""
-        self._seconds -= time.monotonic() - self._as_of
+        self._seconds -= time.monotonic() - self._as_of + inherited_bytes * self.SECONDS_FOR_A_BYTE
 
 
 @dataclass
@@ -59,8 +66,6 @@ class History:
 
 _budget = ForkBudget()
 _histories: dict[int, History] = {}
-# Scouts that were killed, and have yet to be waited for.
-_unreaped: list[int] = []
 
 
 class Epoch:
@@ -98,7 +103,6 @@ class Epoch:
         self._drawn += 1
         if not self.is_wanted or self._is_skipped or os.getpid() != self._owner:
             return
-        _unreaped[:] = [pid for pid in _unreaped if _status(pid) is None]
         if self._progress:
             self._progress.drawn = self._drawn
             self._check_process()
@@ -110,24 +114,30 @@ class Epoch:
             self._mounts = mounts_holding(os.environb.get(b"FOREREAD_SCOUT", b"").split(b"\n"))
             if self._mounts:
                 self._fork(loader(), batch, number)
-                self.is_wanted = True
-            _budget.charge()
 
     def _fork(self, loader: Loader, batch: Any, number: int) -> None:
         progress = Progress.shared()
         progress.drawn, progress.order_id = self._drawn, new_id()
+        room = max(0, memory.Memory().share_bytes() - memory.MIN_OWN_BYTES)
+        launch = native.Launch(b"\n".join(self._mounts), ctypes.addressof(progress), room)
         # Python seeds this generator anew in a child.
         state = random.getstate()
-        with _unnoticed():
-            pid = os.fork()
-            if pid == 0:
-                try:
-                    random.setstate(state)
-                    needs_trial = self._history.needs_trial
-                    process.run(self._owner, self._mounts, progress, loader, batch, number, needs_trial)
-                finally:
-                    os._exit(0)
-            self._pid, self._progress, self._forked_at = pid, progress, number
+        try:
+            native.fork(launch)
+            if not launch.pid:
+                random.setstate(state)
+                memory.limit_growth(room - launch.inherited_bytes + memory.MIN_OWN_BYTES)
+                process.run(self._mounts, progress, loader, batch, number, self._history.needs_trial)
+        except native.Refused as refusal:
+            self._progress = progress
+            self._dismiss(REFUSALS.get(refusal.error_number, Ending.UNSUPPORTED))
+        finally:
+            if os.getpid() != self._owner:
+                os._exit(0)
+            if launch.pid:
+                self._pid, self._progress, self._forked_at = launch.pid, progress, number
+                self.is_wanted = True
+            _budget.charge(launch.inherited_bytes if launch.pid else 0)
 
     def _check_process(self) -> None:
         if not (self._pid and self._progress) or (status := _status(self._pid)) is None:
@@ -140,7 +150,10 @@ class Epoch:
             history.epochs_to_skip = 2**history.fruitless_epochs - 1
             history.fruitless_epochs += 1
             self.is_wanted, self._progress = False, None
-        elif stage == Stage.UNSUPPORTED:
+        elif stage == Stage.NO_ROOM:
+            self.is_wanted = False
+            self._dismiss(Ending.NO_ROOM)
+        elif os.WIFEXITED(status) and os.WEXITSTATUS(status) == CANNOT_CONFINE:
             history.epochs_to_skip, self.is_wanted = sys.maxsize, False
             self._dismiss(Ending.UNSUPPORTED)
         else:
@@ -159,7 +172,7 @@ class Epoch:
         # Once it has been waited for, by whomever, its pid may be another's.
         if pid and _status(pid) is None:
             os.kill(pid, signal.SIGKILL)
-            _unreaped.append(pid)
+            in_background(functools.partial(os.waitpid, pid, WAIT_FOR_ALL))
         if progress:
             self._history.needs_trial &= not progress.is_plain
         if progress and ending:
@@ -169,28 +182,7 @@ class Epoch:
 def _status(pid: int) -> int | None:
     """`None` while the process runs."""
     try:
-        ended, status = os.waitpid(pid, os.WNOHANG)
+        ended, status = os.waitpid(pid, os.WNOHANG | WAIT_FOR_ALL)
     except ChildProcessError:
         return 0
     return status if ended else None
-
-
-@contextlib.contextmanager
-def _unnoticed() -> Iterator[None]:
-    """Keeps a fork from printing warnings, and the job's signal handlers from running in the child."""
-    # `warnings.catch_warnings` would make Python show again those that it shows only once.
-    filters: Any = warnings.filters
-    ignore_all = ("ignore", None, Warning, None, 0)
-    hush_tokenizers = "tokenizers" in sys.modules and "TOKENIZERS_PARALLELISM" not in os.environ
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        filters.insert(0, ignore_all)
-        if hush_tokenizers:
-            os.putenv("TOKENIZERS_PARALLELISM", "false")
-        yield
-    finally:
-        if hush_tokenizers:
-            os.unsetenv("TOKENIZERS_PARALLELISM")
-        with contextlib.suppress(ValueError):
-            filters.remove(ignore_all)
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)

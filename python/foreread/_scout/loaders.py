@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .epoch import Epoch
+from .threads import use_one_thread
 
 # Samplers nest no deeper than this.
 MAX_WRAPPERS = 4
@@ -87,7 +88,7 @@ class Loader:
 
     def become_worker(self) -> None:
         """Gives the dataset what it would find in a worker."""
-        sys.modules["torch"].set_num_threads(1)
+        use_one_thread()
         iterator = self._iterator
         if self._is_iterable:
             self._dataset = self._dataset.dataset

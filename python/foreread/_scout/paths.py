@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from typing import NamedTuple
 
 # A mount point, and a path below it.
 Place = tuple[bytes, bytes]
@@ -12,12 +13,26 @@ MAX_LINK_HOPS = 40
 MAX_DIRECTORIES = 1 << 16
 
 
+class Mount(NamedTuple):
+    root: bytes
+    point: bytes
+    kind: bytes
+    options: list[bytes]
+
+
+def mount_table() -> list[Mount]:
+    with open("/proc/self/mountinfo", "rb") as table:
+        rows = [line.rstrip(b"\n").split(b" ") for line in table]
+    return [
+        Mount(_unescape(row[3]), _unescape(row[4]), row[row.index(b"-") + 1], row[-1].split(b","))
+        for row in rows
+    ]
+
+
 def find_mounts() -> list[bytes]:
     """The mount points of the foreread mounts that this process sees, the deepest first."""
-    with open("/proc/self/mountinfo", "rb") as table:
-        rows = [line.split(b" ") for line in table]
     # A later mount hides an earlier one at the same point.
-    types = {_unescape(row[4]): row[row.index(b"-") + 1] for row in rows}
+    types = {mount.point: mount.kind for mount in mount_table()}
     return sorted((point for point, kind in types.items() if kind == b"fuse.foreread"), key=len, reverse=True)
 
 

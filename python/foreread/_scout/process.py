@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import ctypes
 import functools
+import gc
 import itertools
 import random
 import signal
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from . import trial
 from .channel import Channel, Ending, new_id
 from .dry_run import DryRun
-from .isolation import isolate
+from .memory import Memory
 from .paths import Place
 from .progress import MAX_BATCHES_AHEAD, Progress, Stage
 
@@ -36,14 +36,18 @@ EARLY_CALLS, EARLY_SECONDS = 256, 0.05
 MAX_IDLE_CALLS, MAX_IDLE_SECONDS = 512, 1.0
 DRAWS_AT_ONCE = 16
 SHORTEST_NAP, LONGEST_NAP = 0.01, 0.25
+MEMORY_CHECK_SECONDS = 0.25
 
 
 class Fruitless(Exception):
     pass
 
 
+class NoRoom(Exception):
+    """The job has grown since the fork."""
+
+
 def run(
-    job: int,
     mounts: list[bytes],
     progress: Progress,
     loader: Loader,
@@ -52,15 +56,12 @@ def run(
     needs_trial: bool,
 ) -> None:
     """`batch` is the one that the job has just drawn, and `number` counts those before it."""
-    try:
-        isolate(job, ctypes.addressof(progress))
-        signal.alarm(HANG_SECONDS)
-        sys.settrace(None)
-        sys.setprofile(None)
-        dry_run = DryRun(mounts)
-    except OSError:
-        progress.stage = Stage.UNSUPPORTED
-        return
+    # The job's garbage may have finalizers.
+    gc.freeze()
+    signal.alarm(HANG_SECONDS)
+    sys.settrace(None)
+    sys.setprofile(None)
+    dry_run = DryRun(mounts)
     channel = Channel(progress.order_id, is_resumed=number > 0)
     channel.notify(mounts, Ending.NONE)
     scout = Scout(mounts, progress, loader, dry_run, channel)
@@ -69,6 +70,8 @@ def run(
     except Fruitless:
         channel.notify(mounts, Ending.ABANDONED)
         progress.stage = Stage.FRUITLESS
+    except NoRoom:
+        progress.stage = Stage.NO_ROOM
     else:
         channel.notify(mounts, Ending.COMPLETE)
         progress.stage = Stage.COMPLETE
@@ -86,6 +89,7 @@ class Scout:
         self._habit = trial.Habit()
         self._unsent: list[Place] = []
         self._sent_at = self._found_at = time.monotonic()
+        self._memory, self._memory_checked_at = Memory(), time.monotonic()
         self._idle_calls = 0
         self._batches = self._calls = self._largest_batch = 0
 
@@ -200,6 +204,7 @@ class Scout:
         size = max(1, self._largest_batch * len(self._habit.positions))
         nap = SHORTEST_NAP
         while True:
+            self._check_memory()
             drawn = self._progress.drawn
             lead = min(FIRST_LEAD_FILES // size + 2 * drawn, MAX_LEAD_FILES // size)
             if number < drawn + min(max(lead, 4), MAX_BATCHES_AHEAD - 2 * DRAWS_AT_ONCE):
@@ -208,6 +213,12 @@ class Scout:
             time.sleep(nap)
             nap = min(2 * nap, LONGEST_NAP)
             self._found_at = time.monotonic()
+
+    def _check_memory(self) -> None:
+        if time.monotonic() > self._memory_checked_at + MEMORY_CHECK_SECONDS:
+            self._memory_checked_at = time.monotonic()
+            if self._memory.spare_bytes() < 0:
+                raise NoRoom
 
 
 def _save_generators() -> Callable[[], None]:

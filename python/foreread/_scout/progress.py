@@ -19,7 +19,7 @@ class Stage(enum.IntEnum):
     COMPLETE = 3
     FRUITLESS = 4
     """The dataset opens nothing that is worth fetching from a mount."""
-    UNSUPPORTED = 5
+    NO_ROOM = 5
 
 
 class Progress(ctypes.Structure):

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .dry_run import DryRun
+from .native import memory_file
 from .paths import Place
 from .probes import extension
-from .syscalls import memory_file
 
 # Of a file this large a sample may be only a small part, and then it must not be fetched whole.
 LARGE_BYTES = 64 << 20

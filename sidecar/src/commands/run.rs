@@ -105,7 +105,7 @@ impl RunArgs {
         let mut signals = SignalsInfo::<WithRawSiginfo>::new(heard)?;
         let mut command = Command::new(program);
         let _scout_files = (!self.no_scout)
-            .then(|| scout::prepare(&mut command, data).inspect_err(|error| tracing::warn!("{error:#}")));
+            .then(|| scout::prepare(&mut command, &[data]).inspect_err(|error| tracing::warn!("{error:#}")));
         let child = match command.args(arguments).spawn() {
             Ok(child) => child,
             Err(error) => {

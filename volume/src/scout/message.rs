@@ -24,6 +24,8 @@ pub fn decode(bytes: &[u8]) -> Option<(Forecast, Vec<&[u8]>)> {
         4 => Some(Ending::Crashed),
         5 => Some(Ending::Hung),
         6 => Some(Ending::Unsupported),
+        7 => Some(Ending::NoRoom),
+        8 => Some(Ending::Unsafe),
         _ => return None,
     };
     Some((forecast, rest.split(|&byte| byte == 0).take_while(|path| !path.is_empty()).collect()))
