@@ -174,6 +174,7 @@ impl MountTable {
     }
 }
 
+/// The procfs crate takes the table for UTF-8, so one oddly named mount would hide all the others.
 fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let mut fields = line.split(|&byte| byte == b' ');
     let mut number = || str::from_utf8(fields.next()?).ok()?.parse().ok();

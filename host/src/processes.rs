@@ -1,31 +1,32 @@
 //! What /proc shows of other processes. Nothing here reads their memory, arguments or environment.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+
+use procfs::process::{FDInfo, FDPermissions, Process};
 
 /// A job with more processes, or a process with more descriptors, is looked at in part.
 const MAX_LISTED: usize = 4096;
 
-/// The entries of a directory whose names are numbers.
-fn numbers_in(dir: impl AsRef<Path>) -> impl Iterator<Item = u32> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+fn process(pid: u32) -> Option<Process> {
+    Process::new(pid.try_into().ok()?).ok()
 }
 
 pub fn all() -> impl Iterator<Item = u32> {
-    numbers_in("/proc")
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    processes.map(|process| process.pid.unsigned_abs())
+}
+
+fn children(pid: u32) -> Vec<u32> {
+    let threads = process(pid).and_then(|process| process.tasks().ok()).into_iter().flatten().flatten();
+    threads.flat_map(|thread| thread.children().unwrap_or_default()).collect()
 }
 
 /// A process and its descendants.
 pub fn family(root: u32) -> Vec<u32> {
     let (mut family, mut visited) = (vec![root], 0);
     while let Some(&pid) = family.get(visited).filter(|_| family.len() < MAX_LISTED) {
-        for thread in numbers_in(format!("/proc/{pid}/task")) {
-            let children =
-                fs::read_to_string(format!("/proc/{pid}/task/{thread}/children")).unwrap_or_default();
-            family.extend(children.split_whitespace().filter_map(|child| child.parse::<u32>().ok()));
-        }
+        family.extend(children(pid));
         visited += 1;
     }
     family
@@ -33,11 +34,37 @@ pub fn family(root: u32) -> Vec<u32> {
 
 /// The paths that a process has open only to read, its standard streams aside. No file system is asked.
 pub fn files_being_read(pid: u32) -> impl Iterator<Item = PathBuf> {
-    numbers_in(format!("/proc/{pid}/fd")).filter(|&fd| fd > 2).take(MAX_LISTED).filter_map(move |fd| {
-        let link = format!("/proc/{pid}/fd/{fd}");
-        let path = fs::read_link(&link).ok().filter(|path| path.is_absolute())?;
-        // The link's own mode tells how the descriptor was opened.
-        let mode = fs::symlink_metadata(&link).ok()?.permissions().mode();
-        (mode & (libc::S_IRUSR | libc::S_IWUSR) == libc::S_IRUSR).then_some(path)
-    })
+    let descriptors = process(pid).and_then(|process| process.fd().ok()).into_iter().flatten().flatten();
+    let only_reads = |open: &FDInfo| {
+        let mode = open.mode();
+        open.fd > 2 && mode.contains(FDPermissions::READ) && !mode.contains(FDPermissions::WRITE)
+    };
+    // procfs would garble a path that is not UTF-8.
+    let path = move |open: FDInfo| fs::read_link(format!("/proc/{pid}/fd/{}", open.fd)).ok();
+    descriptors.take(MAX_LISTED).filter(only_reads).filter_map(path).filter(|path| path.is_absolute())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_child_and_the_files_being_read_are_found() {
+        let dir = tempfile::tempdir().unwrap();
+        let real = dir.path().canonicalize().unwrap();
+        let [read, written] = [&b"read\xff"[..], b"written"].map(|name| real.join(OsStr::from_bytes(name)));
+        fs::write(&read, "").unwrap();
+        let _open = [fs::File::open(&read).unwrap(), fs::File::create(&written).unwrap()];
+        let found: Vec<_> =
+            files_being_read(std::process::id()).filter(|path| path.starts_with(&real)).collect();
+        assert_eq!(found, [read]);
+
+        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
+        assert!(family(std::process::id()).contains(&child.id()) && all().any(|pid| pid == child.id()));
+        child.wait().unwrap();
+    }
 }
