@@ -65,6 +65,12 @@ pub fn leading_name(text: &[u8], is_name: impl Fn(&[u8]) -> bool) -> &[u8] {
     starts.find(|start| is_name(start)).unwrap_or(text)
 }
 
+/// `a.jpg` for `a.jpg#0`, which numbers its captions, or for the end of a URL, `a.jpg?size=2`.
+pub fn without_fragment(cell: &[u8], is_name: impl Fn(&[u8]) -> bool) -> &[u8] {
+    let has_fragment = memchr::memchr2(b'#', b'?', cell).is_some() && !is_name(cell);
+    if has_fragment { leading_name(cell, is_name) } else { cell }
+}
+
 /// A line may be a name with spaces in it, or a name with labels before or after it. These are the parts that
 /// may be the name, the likeliest first: the leading name, that without its first word, and the first words.
 pub fn line_readings(line: &[u8], is_name: impl Fn(&[u8]) -> bool) -> impl Iterator<Item = &[u8]> {

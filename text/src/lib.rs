@@ -5,14 +5,16 @@
 
 mod cells;
 mod decode;
+mod layout;
 mod lines;
 pub mod parquet;
 mod table;
 
 pub use cells::{
-    PATH_HEADERS, has_extension, header_key, is_comment, is_path_header, leading_name, line_readings, trim,
-    unquote, without_zero_fraction,
+    PATH_HEADERS, has_extension, header_key, is_comment, is_path_header, leading_name, trim, unquote,
+    without_fragment, without_zero_fraction,
 };
 pub use decode::{decode, from_windows_1252, open, peek};
+pub use layout::{HEAD_BYTES, IsName, Layout, MAX_ROW_BYTES, Rows};
 pub use lines::{Line, LineError, Lines, SpoolError, SpoolLimits, spool};
 pub use table::{Dialect, Row, Splitter};

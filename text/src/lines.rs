@@ -32,6 +32,14 @@ pub struct Lines<R> {
     is_after_return: bool,
 }
 
+impl Lines<&[u8]> {
+    /// The lines of a text that is in memory, but for the blank ones.
+    pub fn of(text: &[u8]) -> impl Iterator<Item = Line> {
+        let mut lines = Lines::new(text, usize::MAX);
+        std::iter::from_fn(move || lines.next_line().ok()?.cloned())
+    }
+}
+
 impl<R: BufRead> Lines<R> {
     pub fn new(input: R, max_line_bytes: usize) -> Lines<R> {
         Lines { input, max_line_bytes, line: Line::default(), is_after_return: false }

@@ -129,6 +129,11 @@ impl Splitter {
         (!self.is_open).then_some(row)
     }
 
+    /// The latest row, whether or not it has ended.
+    pub(crate) fn row(&self) -> &Row {
+        &self.row
+    }
+
     /// The line on which a row with a quote that is still open began, and the row's bytes so far.
     pub fn open_row(&self) -> Option<(u64, usize)> {
         self.is_open.then_some((self.row.line, self.row.bytes.len()))

@@ -12,6 +12,8 @@ mod table;
 use std::cell::Cell;
 use std::io::{self, Read};
 
+use foreread_text::{HEAD_BYTES, MAX_ROW_BYTES};
+
 use super::names::{Extensions, extension, family, split_extension};
 
 const TEXT: Extensions = Extensions("txt lst list flist scp");
@@ -24,12 +26,8 @@ const NEVER: Extensions = Extensions(
 /// Files that come with models and code, and that a job reads just before its first samples.
 const NEVER_MANIFESTS: [&str; 6] =
     ["config.json", "tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "requirements.txt"];
-/// The format is told from this much of the file.
-const HEAD_BYTES: u64 = 64 << 10;
 /// A caption may hold a NUL by accident. More than this in the head marks a binary file.
 const MAX_STRAY_NULS: usize = 4;
-/// A parser holds one row whole. A quote that is never closed would otherwise take in the whole file.
-const MAX_ROW_BYTES: usize = 16 << 20;
 /// Room for the paths of three million files. With this, memory is bounded whatever the file holds.
 const MAX_KEPT_BYTES: usize = 256 << 20;
 /// Bounds the time that a small gzip file can take.
@@ -103,7 +101,7 @@ fn format(name: &[u8]) -> &[u8] {
 }
 
 fn read_columns(format: &[u8], bytes: u64, content: &mut dyn Read) -> io::Result<Vec<Column>> {
-    let (head, mut text) = foreread_text::peek(foreread_text::open(content)?, HEAD_BYTES)?;
+    let (head, mut text) = foreread_text::peek(foreread_text::open(content)?, HEAD_BYTES as u64)?;
     let budget = Budget::default();
     if head.starts_with(foreread_text::parquet::MAGIC) && head.contains(&0) {
         return parquet::read(bytes, text, &budget);

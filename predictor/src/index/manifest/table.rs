@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use foreread_text::{leading_name, without_zero_fraction};
+use foreread_text::{without_fragment, without_zero_fraction};
 
 use super::{Budget, Column};
 use crate::index::names::is_sample_name;
@@ -69,7 +69,7 @@ impl Table {
         if field.rows == self.rows && !cell.is_empty() && cell.len() <= MAX_CELL_BYTES && !cell.contains(&0) {
             let number = without_zero_fraction(cell);
             field.is_decimal |= number.len() < cell.len();
-            let cell = without_fragment(number);
+            let cell = without_fragment(number, is_sample_name);
             field.column.push(cell);
             field.rows += 1;
             budget.keep(cell.len());
@@ -132,12 +132,6 @@ impl Table {
         }
         self.fields
     }
-}
-
-/// `a.jpg` for `a.jpg#0`, which numbers its captions, or for the end of a URL, `a.jpg?size=2`.
-fn without_fragment(cell: &[u8]) -> &[u8] {
-    let has_fragment = memchr::memchr2(b'#', b'?', cell).is_some() && !is_sample_name(cell);
-    if has_fragment { leading_name(cell, is_sample_name) } else { cell }
 }
 
 fn judge(field: &Field) -> Option<Use> {

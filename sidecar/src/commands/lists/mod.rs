@@ -15,15 +15,16 @@ use anyhow::{anyhow, bail, ensure};
 use foreread_proto::control::{MAX_ITEMS, MAX_PATH_BYTES};
 use foreread_proto::text::printable;
 use foreread_proto::units::format_count;
-use foreread_text::{SpoolError, SpoolLimits, without_zero_fraction};
+use foreread_text::{HEAD_BYTES, Lines, MAX_ROW_BYTES, SpoolError, SpoolLimits, without_zero_fraction};
 
 pub use self::paths::PathList;
-use self::reading::{Item, Reading};
+use self::reading::{Item, Reading, is_structured};
 use foreread_host::paths::{resolve, shown};
 
-/// A JSON list may be all one line.
 const LIMITS: SpoolLimits =
-    SpoolLimits { lines: MAX_ITEMS as u64, bytes: MAX_PATH_BYTES as u64, line_bytes: usize::MAX };
+    SpoolLimits { lines: MAX_ITEMS as u64, bytes: MAX_PATH_BYTES as u64, line_bytes: MAX_ROW_BYTES };
+/// Each way to read a list is tried on this much of it, so that trying many costs no more for a long list.
+const TRIAL_BYTES: usize = 1 << 20;
 /// How much of a bad item an error quotes.
 const QUOTED_BYTES: usize = 200;
 
@@ -49,8 +50,12 @@ impl List {
         let file = file.map_err(unreadable)?;
         ensure!(rustix::fs::fstat(&file).map_or(0, |stat| stat.st_size as u64) <= LIMITS.bytes, too_long());
         let input = foreread_text::open(file).map_err(unreadable)?;
+        let (head, input) = foreread_text::peek(input, HEAD_BYTES as u64).map_err(unreadable)?;
+        // JSON, or names that NUL bytes part, may be all one line.
+        let has_lines = !is_structured(&head) && !head.contains(&0);
+        let limits = if has_lines { LIMITS } else { SpoolLimits { line_bytes: usize::MAX, ..LIMITS } };
         let mut text = Vec::new();
-        match foreread_text::spool(input, LIMITS) {
+        match foreread_text::spool(input, limits) {
             Ok(mut copy) => copy.read_to_end(&mut text).map_err(unreadable)?,
             Err(SpoolError::TooLarge) => bail!(too_long()),
             Err(SpoolError::Read(error)) => return Err(unreadable(error)),
@@ -58,8 +63,37 @@ impl List {
         };
         let home = resolve(path).ok().filter(|_| !is_stdin).and_then(|path| Some(path.parent()?.to_owned()));
         let list = List { name, home, text };
-        ensure!(Reading::plain(&list.text).items(&list.text).next().is_some(), list.empty());
+        if has_lines {
+            list.check_lines()?;
+        }
         Ok(list)
+    }
+
+    /// Spooling stops at a line that is too long, so this also refuses a text that it has cut short.
+    fn check_lines(&self) -> anyhow::Result<()> {
+        let mut lines = Lines::new(&self.text[..], LIMITS.line_bytes);
+        loop {
+            match lines.next_line() {
+                Ok(Some(_)) => {}
+                Ok(None) => return Ok(()),
+                Err(error) => {
+                    bail!("{}, line {}: {error}; write one item to a line", self.name, lines.current().number)
+                }
+            }
+        }
+    }
+
+    /// The start of the text, past any number of comments, and how many lines come before it.
+    fn opening(&self) -> (&[u8], u64) {
+        let (mut rest, mut skipped) = (&self.text[..], 0);
+        let is_ending = |byte: &u8| b"\n\r\0".contains(byte);
+        while rest.first().is_some_and(|byte| *byte == b'#' || is_ending(byte)) {
+            let end = rest.iter().position(is_ending).unwrap_or(rest.len() - 1);
+            let ending_bytes = if rest[end..].starts_with(b"\r\n") { 2 } else { 1 };
+            rest = &rest[end + ending_bytes..];
+            skipped += 1;
+        }
+        (&rest[..rest.len().min(TRIAL_BYTES)], skipped)
     }
 
     fn empty(&self) -> String {

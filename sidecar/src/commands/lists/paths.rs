@@ -1,6 +1,6 @@
 //! A list of paths. A few lookups tell which part of each line is the path, and where the paths start from.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use foreread_host::mount_table::{MountEntry, MountTable};
 use foreread_host::paths::{exists, normalize, resolve, shown};
 use foreread_predictor::index::PassedOver;
-use foreread_text::{from_windows_1252, has_extension, is_path_header};
+use foreread_text::{Layout, from_windows_1252, has_extension, is_path_header};
 use rustix::fs::FileType;
 
 use super::List;
@@ -28,7 +28,7 @@ pub struct PathList {
     /// The directory that relative paths start from.
     base: PathBuf,
     /// They are left out wherever they stand, since files that were joined repeat them.
-    headings: HashSet<Vec<u8>>,
+    headings: Vec<Item>,
     /// Whether the list's names are as Windows spells them.
     is_from_windows: bool,
 }
@@ -78,7 +78,9 @@ impl Trial {
     /// The titles and headers before the first path, and a table's row of totals.
     fn headings(&self, reading: &Reading, text: &[u8]) -> Vec<Item> {
         let leading = self.items.iter().take_while(|(_, kind)| kind.is_none()).map(|(item, _)| item.clone());
-        let last = matches!(reading, Reading::Cell(..)).then(|| reading.items(text).last()).flatten();
+        let last = matches!(reading, Reading::Cell(Layout::Table(_), _))
+            .then(|| reading.items(text).last())
+            .flatten();
         let total = last.filter(|item| !exists(&self.base.join(as_path(&item.text))));
         leading.take(MAX_TITLE_LINES).chain(total).filter(|item| self.is_unlike_paths(&item.text)).collect()
     }
@@ -87,7 +89,12 @@ impl Trial {
 impl PathList {
     /// Relative paths start from `given`, the current directory or the list's own.
     pub fn read(file: &Path, given: Option<&Path>) -> anyhow::Result<PathList> {
-        PathList::new(List::read(file)?, given)
+        let paths = PathList::new(List::read(file)?, given)?;
+        for heading in paths.headings.iter().filter(|heading| !is_path_header(&heading.text)) {
+            let quoted = paths.list.quote(&paths.reading, heading);
+            let _ = writeln!(io::stderr(), "foreread: {quoted} is taken as a heading");
+        }
+        Ok(paths)
     }
 
     pub(super) fn new(list: List, given: Option<&Path>) -> anyhow::Result<PathList> {
@@ -95,20 +102,17 @@ impl PathList {
         let bases: Vec<&Path> =
             [given, current.as_deref(), list.home.as_deref()].into_iter().flatten().collect();
         ensure!(!bases.is_empty(), "the current directory is gone; change to another");
+        ensure!(list.text.iter().any(|byte| *byte != 0 && !byte.is_ascii_whitespace()), list.empty());
         let (reading, trial) = choose(&list, &bases)?;
         let headings = trial.headings(&reading, &list.text);
-        for heading in headings.iter().filter(|heading| !is_path_header(&heading.text)) {
-            let _ =
-                writeln!(io::stderr(), "foreread: {} is taken as a heading", list.quote(&reading, heading));
-        }
-        let headings = headings.into_iter().map(|item| item.text).collect();
         let is_from_windows = is_from_windows(&reading, &list.text, &trial.base);
         Ok(PathList { list, reading, base: trial.base, headings, is_from_windows })
     }
 
     /// Each item with its absolute path.
     fn items(&self) -> impl Iterator<Item = (Item, PathBuf)> {
-        let items = self.reading.items(&self.list.text).filter(|item| !self.headings.contains(&item.text));
+        let is_heading = |item: &Item| self.headings.iter().any(|heading| heading.text == item.text);
+        let items = self.reading.items(&self.list.text).filter(move |item| !is_heading(item));
         let located = items.map(|item| {
             let respelled = self.is_from_windows.then(|| from_windows(&item.text)).flatten();
             let path = self.base.join(as_path(respelled.as_ref().unwrap_or(&item.text)));
@@ -177,15 +181,17 @@ impl PathList {
 
 /// The plain reading if most of its first items exist, or else the one that finds the most files.
 fn choose(list: &List, bases: &[&Path]) -> anyhow::Result<(Reading, Trial)> {
+    let (opening, skipped) = list.opening();
     let with_trial = |reading: Reading| {
-        let trial = Trial::new(reading.items(&list.text), bases);
+        let renumbered = |item: Item| Item { number: item.number + skipped, ..item };
+        let trial = Trial::new(reading.items(opening).map(renumbered), bases);
         (reading, trial)
     };
     let mut best = with_trial(Reading::plain(&list.text));
     if best.1.finds_most() {
         return Ok(best);
     }
-    let others = match Reading::others(&list.text) {
+    let others = match Reading::others(&list.text, opening) {
         Ok(others) => others,
         Err(_) if best.1.found().next().is_some() => return Ok(best),
         Err(PassedOver(why)) => bail!("cannot use {}: {why}; write one path to a line", list.name),

@@ -2,11 +2,9 @@
 
 use foreread_predictor::index::{Column, Manifest, PassedOver};
 use foreread_text::{
-    Dialect, Lines, has_extension, is_comment, leading_name, line_readings, parquet, unquote,
+    Dialect, HEAD_BYTES, Layout, Lines, has_extension, is_comment, parquet, unquote, without_fragment,
 };
 
-/// A table's delimiter is told from this much of it.
-const HEAD_BYTES: usize = 64 << 10;
 /// Each column that is tried costs lookups.
 const MAX_COLUMNS: usize = 32;
 
@@ -22,11 +20,10 @@ pub enum Reading {
     Lines,
     /// Names that NUL bytes part, as from `find -print0`, taken literally.
     Literal,
-    /// One of the [`line_readings`] of each line, such as the path in `path label`.
-    PartOfLine(usize),
     /// Each line without its last word, for paths that have spaces and no extension.
     BeforeLabel,
-    Cell(Dialect, usize),
+    /// A column of a table, or a part of each line, such as the path in `path label`.
+    Cell(Layout, usize),
     /// A column of a JSON or Parquet file.
     Column(Column),
 }
@@ -38,25 +35,20 @@ impl Reading {
     }
 
     /// The other readings, the likeliest first, or why a file that starts as JSON or Parquet has none.
-    pub fn others(text: &[u8]) -> Result<Vec<Reading>, PassedOver> {
-        let start = text.trim_ascii_start();
-        let is_json = matches!(start, [b'{' | b'[', b'"' | b'{' | b'[' | b' ' | b'\t' | b'\r' | b'\n', ..]);
-        if is_json || start.starts_with(parquet::MAGIC) {
+    /// `opening` is the text past its first comments.
+    pub fn others(text: &[u8], opening: &[u8]) -> Result<Vec<Reading>, PassedOver> {
+        if is_structured(text) {
             let manifest = Manifest::parse(b"list.manifest", text.len() as u64, text)?;
             return Ok(manifest.columns.into_iter().map(Reading::Column).collect());
         }
-        let head = &text[..text.len().min(HEAD_BYTES)];
-        // A table of one column has no delimiter, but may have quotes.
-        let dialect =
-            Dialect::sniff(head, |row| row.cells().any(has_extension).into()).unwrap_or(Dialect::COMMAS);
-        let width = dialect.rows(head).map(|row| row.width()).max().unwrap_or(0);
-        let cells = (0..width.min(MAX_COLUMNS)).map(|column| Reading::Cell(dialect, column));
-        let parts = (0..line_readings(b"a b c", has_extension).count()).map(Reading::PartOfLine);
-        let mut readings: Vec<Reading> = cells.chain(parts).collect();
-        // In a table, a cell is surer than a part of its line. In a list, a stray comma must not cut a name.
-        if dialect.rows(head).filter(|row| row.width() > 1).count() * 2 <= dialect.rows(head).count() {
-            readings.rotate_left(width.min(MAX_COLUMNS));
-        }
+        let head = &opening[..opening.len().min(HEAD_BYTES)];
+        let layouts = match Layout::sniff(head, false, has_extension) {
+            // A table of one column has no delimiter, but may have quotes.
+            Layout::List => [Layout::List, Layout::Table(Dialect::COMMAS)],
+            table => [table, Layout::List],
+        };
+        let columns = |layout| (0..width(layout, head)).map(move |column| Reading::Cell(layout, column));
+        let mut readings: Vec<Reading> = layouts.into_iter().flat_map(columns).collect();
         readings.push(Reading::BeforeLabel);
         Ok(readings)
     }
@@ -68,40 +60,53 @@ impl Reading {
 
     pub fn items<'a>(&'a self, text: &'a [u8]) -> impl Iterator<Item = Item> {
         let numbered = |(number, text): (u64, &[u8])| Item { number, text: text.into() };
-        let items: Box<dyn Iterator<Item = Item>> =
-            match *self {
-                Reading::Literal => Box::new((1..).zip(text.split(|&byte| byte == 0)).map(numbered)),
-                Reading::Column(ref column) => Box::new((1..).zip(column.rows()).map(numbered)),
-                Reading::Lines => Box::new(of_lines(text, unquote)),
-                Reading::PartOfLine(part) => Box::new(of_lines(text, move |line| {
-                    line_readings(line, has_extension).nth(part).unwrap_or(line)
-                })),
-                Reading::BeforeLabel => Box::new(of_lines(text, |line| {
-                    let line = line.trim_ascii();
-                    unquote(&line[..line.iter().rposition(u8::is_ascii_whitespace).unwrap_or(line.len())])
-                })),
-                Reading::Cell(dialect, column) => {
-                    let rows = dialect.rows(text).filter(|row| !is_comment(row.cell(0)));
-                    Box::new(rows.map(move |row| {
-                        numbered((row.line, without_caption_number(unquote(row.cell(column)))))
-                    }))
-                }
-            };
+        let items: Box<dyn Iterator<Item = Item>> = match *self {
+            Reading::Literal => Box::new((1..).zip(text.split(|&byte| byte == 0)).map(numbered)),
+            Reading::Column(ref column) => Box::new((1..).zip(column.rows()).map(numbered)),
+            Reading::Lines => Box::new(of_lines(text, unquote)),
+            Reading::BeforeLabel => Box::new(of_lines(text, |line| {
+                let line = line.trim_ascii();
+                unquote(&line[..line.iter().rposition(u8::is_ascii_whitespace).unwrap_or(line.len())])
+            })),
+            Reading::Cell(layout, column) => Box::new(of_column(text, layout, column)),
+        };
         items.filter(|item| !item.text.is_empty())
     }
 }
 
-fn of_lines(text: &[u8], part: impl Fn(&[u8]) -> &[u8]) -> impl Iterator<Item = Item> {
-    let mut lines = Lines::new(text, usize::MAX);
-    std::iter::from_fn(move || {
-        let line = lines.next_line().ok()??;
-        let text = if is_comment(&line.text) { &[] } else { part(&line.text) };
-        Some(Item { number: line.number, text: text.into() })
-    })
+/// Whether the text starts as JSON or Parquet does.
+pub fn is_structured(text: &[u8]) -> bool {
+    let start = text.trim_ascii_start();
+    let is_json = matches!(start, [b'{' | b'[', b'"' | b'{' | b'[' | b' ' | b'\t' | b'\r' | b'\n', ..]);
+    is_json || start.starts_with(parquet::MAGIC)
 }
 
-/// `a.jpg` for `a.jpg#0`.
-fn without_caption_number(cell: &[u8]) -> &[u8] {
-    let name = leading_name(cell, has_extension);
-    if cell.get(name.len()) == Some(&b'#') && !has_extension(cell) { name } else { cell }
+fn width(layout: Layout, head: &[u8]) -> usize {
+    let (mut rows, mut width) = (layout.rows(head, has_extension), 0);
+    while let Ok(true) = rows.advance() {
+        width = rows.cells().take(MAX_COLUMNS).count().max(width);
+    }
+    width
+}
+
+fn of_lines(text: &[u8], part: impl Fn(&[u8]) -> &[u8]) -> impl Iterator<Item = Item> {
+    let lines = Lines::of(text).filter(|line| !is_comment(&line.text));
+    lines.map(move |line| Item { number: line.number, text: part(&line.text).into() })
+}
+
+fn of_column(text: &[u8], layout: Layout, column: usize) -> impl Iterator<Item = Item> {
+    let mut rows = layout.rows(text, has_extension);
+    std::iter::from_fn(move || {
+        if !rows.advance().ok()? {
+            return None;
+        }
+        let is_left_out = rows.cells().next().is_some_and(is_comment);
+        let cell = match layout {
+            _ if is_left_out => None,
+            // A line that lacks its label is all name.
+            Layout::List => rows.cells().nth(column).or(rows.line()),
+            Layout::Table(_) => rows.cells().nth(column).map(|cell| without_fragment(cell, has_extension)),
+        };
+        Some(Item { number: rows.line_number(), text: cell.unwrap_or_default().into() })
+    })
 }

@@ -5,6 +5,10 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 
 use foreread_host::mount_table::MountEntry;
+use foreread_host::paths::stays_below;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -40,7 +44,7 @@ impl Fake {
     }
 
     fn list(&self, text: &[u8]) -> anyhow::Result<PathList> {
-        PathList::read(&self.file(text), Some(&self.mount.point.join("train")))
+        PathList::new(List::read(&self.file(text))?, Some(&self.mount.point.join("train")))
     }
 
     fn paths(&self, text: &[u8]) -> anyhow::Result<Vec<PathBuf>> {
@@ -136,6 +140,82 @@ fn a_list_with_no_end_is_refused() {
     assert!(refusal.to_string().contains("33,554,432 lines; split it"), "{refusal}");
     drop(reader);
     assert!(endless.join().unwrap() < MAX_ITEMS + (1 << 20), "it read on past the limit");
+}
+
+#[test]
+fn a_line_with_no_end_is_refused_early() {
+    let (reader, mut writer) = io::pipe().unwrap();
+    let endless = std::thread::spawn(move || {
+        let commas = [b','; 1 << 16];
+        std::iter::repeat_with(|| writer.write_all(&commas)).take_while(Result::is_ok).count() << 16
+    });
+    let refusal = List::read(Path::new(&format!("/proc/self/fd/{}", reader.as_raw_fd()))).err().unwrap();
+    assert!(refusal.to_string().contains("line 1: it is longer than the limit of 16 MiB"), "{refusal}");
+    drop(reader);
+    assert!(endless.join().unwrap() < MAX_ROW_BYTES + (1 << 20), "it read on past the limit");
+}
+
+#[test]
+fn a_column_is_found_below_any_number_of_comments() {
+    let fake = Fake::new(&["a.jpg", "b.jpg"]);
+    let text = "#comment\r\n".repeat(TRIAL_BYTES / 8) + "0,a.jpg\n1,b.jpg\n2,gone.jpg\n";
+    let expected = format!("line {}: 'gone.jpg' is the first", TRIAL_BYTES / 8 + 3);
+    assert!(fake.first_missing(text.as_bytes()).contains(&expected));
+}
+
+/// What lists are made of, so that random ones get past the first check.
+const PIECES: [&[u8]; 26] = [
+    b"a.jpg",
+    b"d/b c.jpg",
+    b"d",
+    b"..",
+    b"/",
+    b"\\",
+    b",",
+    b";",
+    b"\t",
+    b"|",
+    b" ",
+    b"\"",
+    b"'",
+    b"#",
+    b"\n",
+    b"\r",
+    b"\0",
+    b"[",
+    b"]",
+    b"{",
+    b"}",
+    b":",
+    b"1.0",
+    b"\xff\xfe",
+    b"\xef\xbb\xbf",
+    b"PAR1",
+];
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 1000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn any_text_is_refused_by_name_or_gives_paths_in_the_mount(
+        pieces in prop::collection::vec(prop::sample::select(&PIECES[..]), 0..16),
+    ) {
+        let (fake, text) = (Fake::new(&["a.jpg", "d/b c.jpg"]), pieces.concat());
+        let file = shown(&fake.file(&text));
+        match fake.paths(&text) {
+            Ok(paths) => prop_assert!(!paths.is_empty() && paths.iter().all(|path| stays_below(path))),
+            Err(error) => prop_assert!(error.to_string().contains(&file), "{error}"),
+        }
+        match read_indices(&fake.file(&text)) {
+            Ok(indices) => prop_assert!(!indices.is_empty()),
+            Err(error) => prop_assert!(error.to_string().contains(&file), "{error}"),
+        }
+    }
 }
 
 #[test]
