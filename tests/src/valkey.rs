@@ -22,7 +22,11 @@ pub struct Valkey {
 fn program(suffix: &str) -> Command {
     let mut names = ["valkey", "redis"].into_iter().map(|family| format!("{family}-{suffix}"));
     let found = names.find(|name| Command::new(name).arg("--version").output().is_ok());
-    Command::new(found.expect("the tests of the shared cache need valkey-server or redis-server on the PATH"))
+    Command::new(
+        found.expect(
+            "the tests of the shared cache need valkey-server or redis-server; run them with tests/run",
+        ),
+    )
 }
 
 pub fn free_port() -> u16 {
