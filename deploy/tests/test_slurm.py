@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import DEPLOY, SAMPLE, WORK, content, eventually, is_mounted, run
@@ -21,7 +22,9 @@ StateSaveLocation={HOME}/state
 SlurmdSpoolDir={HOME}/spool
 SlurmdParameters=config_overrides
 MessageTimeout=60
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=8
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=16
 PartitionName=all Nodes=ALL Default=YES
 """
 # This Slurm trusts any caller, so it gets a network of its own.
@@ -56,23 +59,33 @@ def cluster():
 @pytest.fixture
 def submit(cluster, dataset, work):
     os.chown(work, NOBODY, NOBODY)
-    jobs = []
+    os.chown(dataset, NOBODY, NOBODY)
 
-    def submit(script):
-        command = ["sbatch", "--parsable", "--output=log", HOME / "slurm.sbatch", dataset, "sh", "-c", script]
+    def submit(script, *flags):
+        flags = ["--parsable", "--output=log", "--open-mode=append", *flags]
+        command = ["sbatch", *flags, HOME / "slurm.sbatch", dataset, "sh", "-c", script]
         variables = os.environ | {"XDG_CACHE_HOME": str(work)}
-        jobs.append(slurm(f"--setuid={NOBODY}", f"--setgid={NOBODY}", *command, cwd=work, env=variables))
-        return jobs[-1]
+        return slurm(f"--setuid={NOBODY}", f"--setgid={NOBODY}", *command, cwd=work, env=variables)
 
     yield submit
     print((work / "log").read_text())
-    for job in jobs:
-        run("rmdir", f"/tmp/foreread-{job}", check=False)
+    os.chown(dataset, 0, 0)
+    (dataset / "checkpoint").unlink(missing_ok=True)
+    for point in mount_points():
+        run("rmdir", point, check=False)
+
+
+def mount_points():
+    return list(Path("/tmp").glob(f"foreread-{NOBODY}-*"))
+
+
+def await_end(job):
+    eventually(lambda: not slurm("squeue", "--noheader", f"--job={job}"), 200, pause=0.5)
 
 
 def finish(job):
-    eventually(lambda: not slurm("squeue", "--noheader"))
-    eventually(lambda: not is_mounted(f"/tmp/foreread-{job}"))
+    await_end(job)
+    eventually(lambda: not any(map(is_mounted, mount_points())))
     return slurm("scontrol", "show", "job", job)
 
 
@@ -94,4 +107,24 @@ def test_the_mount_outlasts_a_warning_signal(submit, work):
     eventually((work / "started").exists)
     slurm("scancel", "--signal=USR1", job)
     finish(job)
+    assert (work / "copy").read_text() == content(SAMPLE)
+
+
+def test_a_job_that_reaches_its_time_limit_saves_its_checkpoint(submit, dataset):
+    job = submit("trap 'sleep 2; echo weights >$DATA/checkpoint; exit' TERM; sleep 200 & wait", "--time=1")
+    assert "JobState=TIMEOUT" in finish(job)
+    assert (dataset / "checkpoint").read_text() == "weights\n"
+
+
+def test_jobs_on_one_node_share_a_mount_that_outlasts_the_first(submit, work):
+    first = submit("stat -c %d $DATA >first; sleep 200")
+    eventually((work / "first").exists)
+    script = f"stat -c %d $DATA >second; until [ -e go ]; do sleep 0.1; done; cat $DATA/{SAMPLE} >copy"
+    second = submit(script)
+    eventually((work / "second").exists)
+    slurm("scancel", first)
+    await_end(first)
+    (work / "go").touch()
+    assert "JobState=COMPLETED" in finish(second)
+    assert (work / "first").read_text() == (work / "second").read_text()
     assert (work / "copy").read_text() == content(SAMPLE)

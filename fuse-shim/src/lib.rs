@@ -10,6 +10,7 @@ mod interrupts;
 mod kernel;
 mod mount;
 mod notices;
+mod owners;
 mod pool;
 mod runner;
 mod spare;
@@ -21,7 +22,7 @@ pub use rustix::fs::{FileType, StatVfs};
 pub use rustix::io::Errno;
 
 pub use kernel::{BackingId, Kernel};
-pub use mount::{Connection, MountOptions, mount, mount_with_record_locks};
+pub use mount::{Connection, MountOptions, mount};
 pub use pool::Pool;
 
 /// The kernel's name for an inode. The root is 1.

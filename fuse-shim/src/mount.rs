@@ -18,6 +18,7 @@ pub struct MountOptions {
     /// What the mount table shows as the device.
     pub device_name: String,
     pub read_only: bool,
+    pub no_exec: bool,
     pub allow_other: bool,
     /// The kernel checks modes itself, for a server that cannot act as its callers.
     pub kernel_checks_modes: bool,
@@ -73,15 +74,18 @@ impl fuser::Filesystem for Handshake {
 
 /// Mounts directly as root, and otherwise through `fusermount3`. The caller unmounts.
 pub fn mount(mountpoint: &Path, options: &MountOptions) -> io::Result<Connection> {
-    mount_with(mountpoint, options, wanted_features())
+    mount_with(mountpoint, options, Some(MountOption::NoAtime)).or_else(|error| {
+        // Ubuntu 25.04's AppArmor profile for fusermount3 lists the flags that it allows, and lacks this one.
+        let is_denied = error.to_string().contains("Permission denied");
+        if is_denied { mount_with(mountpoint, options, None) } else { Err(error) }
+    })
 }
 
-/// As [`mount`], but `fcntl` locks go to [`crate::FileSystem::set_lock`] too, and are not kept by the kernel.
-pub fn mount_with_record_locks(mountpoint: &Path, options: &MountOptions) -> io::Result<Connection> {
-    mount_with(mountpoint, options, wanted_features() | InitFlags::FUSE_POSIX_LOCKS)
-}
-
-fn mount_with(mountpoint: &Path, options: &MountOptions, wanted: InitFlags) -> io::Result<Connection> {
+fn mount_with(
+    mountpoint: &Path,
+    options: &MountOptions,
+    atime: Option<MountOption>,
+) -> io::Result<Connection> {
     let mut config = fuser::Config::default();
     config.acl = if options.allow_other { SessionACL::All } else { SessionACL::Owner };
     config.mount_options = vec![
@@ -89,11 +93,14 @@ fn mount_with(mountpoint: &Path, options: &MountOptions, wanted: InitFlags) -> i
         MountOption::CUSTOM(format!("subtype={}", options.subtype)),
         MountOption::NoDev,
         MountOption::NoSuid,
-        MountOption::NoAtime,
     ];
+    config.mount_options.extend(atime);
+    config.mount_options.extend(options.no_exec.then_some(MountOption::NoExec));
     config.mount_options.extend(options.read_only.then_some(MountOption::RO));
     config.mount_options.extend(options.kernel_checks_modes.then_some(MountOption::DefaultPermissions));
     let agreed = Arc::new(OnceLock::new());
+    // `fcntl` locks go to the server too, and are not kept by the kernel.
+    let wanted = wanted_features() | InitFlags::FUSE_POSIX_LOCKS;
     let handshake = Handshake { wanted, backing_depth: options.backing_depth, agreed: agreed.clone() };
     let session = fuser::Session::new(handshake, mountpoint, &config)?;
     let device = session.as_fd().try_clone_to_owned()?;

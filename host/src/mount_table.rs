@@ -24,11 +24,17 @@ pub struct MountEntry {
     pub source: PathBuf,
     /// The file system's own, separated by commas.
     pub options: String,
+    /// This mount's own, such as `ro` and `noexec`, separated by commas.
+    pub flags: String,
 }
 
 impl MountEntry {
     pub fn is_foreread(&self) -> bool {
         self.fs_type == "fuse.foreread"
+    }
+
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.flags.split(',').any(|held| held == flag)
     }
 
     pub fn is_nfs_4_0(&self) -> bool {
@@ -126,10 +132,13 @@ impl MountTable {
         self.foreread_mounts().find(|entry| entry.cache_dir() == cache_dir)
     }
 
-    /// The network mounts that no later mount on the same point hides.
+    /// The mounts that no later mount hides.
+    pub fn visible(&self) -> impl Iterator<Item = &MountEntry> {
+        self.0.iter().filter(|&entry| self.at(&entry.point).is_some_and(|top| std::ptr::eq(top, entry)))
+    }
+
     pub fn remote_mounts(&self) -> impl Iterator<Item = &MountEntry> {
-        let shows = |entry: &MountEntry| self.at(&entry.point).is_some_and(|top| std::ptr::eq(top, entry));
-        self.0.iter().filter(move |entry| entry.is_remote() && shows(entry))
+        self.visible().filter(|entry| entry.is_remote())
     }
 
     /// The foreread mount that shows at a resolved path, or whose cache directory that is.
@@ -156,7 +165,7 @@ impl MountTable {
         if of_jobs.len() > 1 {
             let caches: Vec<_> = of_jobs.iter().map(|(entry, _)| shown(entry.cache_dir())).collect();
             anyhow::bail!(
-                "{} jobs each have a mount at {}; name one by its cache directory, {}",
+                "{} runs each have a mount of their own at {}; name one by its cache directory, {}",
                 caches.len(),
                 shown(&resolved),
                 caches.join(" or ")
@@ -181,11 +190,12 @@ fn parse_line(line: &[u8]) -> Option<MountEntry> {
     let (id, parent) = (number()?, number()?);
     let subtree = unescape(fields.nth(1)?.strip_prefix(b"/")?);
     let point = unescape(fields.next()?);
+    let flags = String::from_utf8_lossy(fields.next()?).into_owned();
     let mut fields = fields.skip_while(|field| *field != b"-").skip(1);
     let fs_type = String::from_utf8_lossy(fields.next()?).into_owned();
     let source = unescape(fields.next()?);
     let options = String::from_utf8_lossy(fields.next().unwrap_or_default()).into_owned();
-    let mut entry = MountEntry { id, parent, point, subtree, fs_type, source, options };
+    let mut entry = MountEntry { id, parent, point, subtree, fs_type, source, options, flags };
     if entry.is_foreread() {
         entry.source =
             OsString::from_vec(percent_decode(entry.source.as_os_str().as_bytes()).collect()).into();

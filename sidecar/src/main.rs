@@ -1,13 +1,17 @@
 //! The `foreread` command.
 
 mod cache_dir;
+mod children;
 mod commands;
 mod control;
 mod demo;
+mod job;
 mod mount;
 mod preflight;
 mod scout;
 mod settings;
+mod shared_mount;
+mod signals;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;

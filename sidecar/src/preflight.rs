@@ -24,8 +24,9 @@ use crate::{cache_dir, mount};
 /// How many of a view's top names must be missing for it to count as another dataset's.
 const NAMES_TRIED: usize = 64;
 
-/// Makes the directories ready for a mount, and returns the lock on the cache directory.
-pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
+/// Makes the directories ready for a mount, and returns the lock on the cache directory. It chooses among the
+/// default ones.
+pub fn prepare(launch: &mut Launch) -> anyhow::Result<File> {
     let config = &launch.config;
     if launch.in_place == Some(Scope::Machine) {
         check_machine_wide(&config.source)?;
@@ -36,9 +37,12 @@ pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
     check_fuse()?;
     if launch.in_place.is_none() {
         clear_dead_mounts(&config.mountpoint)?;
+        mount::guard::lift(&config.mountpoint);
         check_mountpoint(&config.mountpoint)?;
     }
-    cache_dir::inspect(&config.cache_dir)?;
+    if !launch.has_default_cache {
+        cache_dir::inspect(&config.cache_dir)?;
+    }
     if let Some(trace) = &config.trace {
         check_trace(trace)?;
     }
@@ -47,12 +51,15 @@ pub fn prepare(launch: &Launch) -> anyhow::Result<File> {
             anyhow!("cannot serve metrics on {address}: {error}; choose another --metrics-addr")
         })?;
     }
-    let lock = cache_dir::claim(&config.cache_dir)?;
-    let point = launch.first_mountpoint();
-    if launch.in_place == Some(Scope::Job) {
-        clear_dead_mounts(&point)?;
+    let (dir, lock) = match config.cache_dir.parent().filter(|_| launch.has_default_cache) {
+        Some(parent) => cache_dir::defaults::claim(parent, &config.source)?,
+        None => (config.cache_dir.clone(), cache_dir::claim(&config.cache_dir)?),
+    };
+    let config = &mut launch.config;
+    config.cache_dir = dir;
+    if launch.in_place.is_none() {
+        fs::create_dir_all(&config.mountpoint).map_err(|error| unusable_point(&config.mountpoint, error))?;
     }
-    fs::create_dir_all(&point).map_err(|error| unusable_point(&point, error))?;
     sizes::warn_of_unlikely(config);
     Ok(lock)
 }
@@ -178,10 +185,14 @@ pub fn is_dead(point: &Path) -> bool {
 fn clear_dead_mounts(point: &Path) -> anyhow::Result<()> {
     let name = shown(point);
     while let Some(entry) = MountTable::read()?.at(point) {
+        if mount::guard::is_guard(entry) {
+            mount::detach(point, true)?;
+            continue;
+        }
         ensure!(
             entry.is_foreread(),
             "the mount point {name} is busy: a {} file system is mounted there; \
-             unmount it, or use a directory inside it",
+             unmount it, or use a directory inside it. For a second source, use `run --also`",
             shown(entry.fs_type.as_ref())
         );
         ensure!(
@@ -197,7 +208,8 @@ fn clear_dead_mounts(point: &Path) -> anyhow::Result<()> {
 fn check_mountpoint(point: &Path) -> anyhow::Result<()> {
     match fs::read_dir(point).map(|mut entries| entries.next()) {
         Ok(Some(_)) => bail!(
-            "the mount point {} is not empty, and a mount would hide its files; name an empty or new directory",
+            "the mount point {} is not empty, and a mount would hide its files; name an empty or new directory, \
+             or for a second source use `run --also`",
             shown(point)
         ),
         Err(error) if error.kind() != ErrorKind::NotFound => Err(unusable_point(point, error)),

@@ -12,6 +12,7 @@
 //!
 //! A [`Site`] and a [`Mount`] unmount and clean up when dropped, also in a failing test.
 
+mod account;
 mod binary;
 mod data;
 mod locker;
@@ -22,6 +23,7 @@ mod site;
 mod valkey;
 mod wait;
 
+pub use account::Account;
 pub use binary::{binary, foreread, run, succeed};
 pub use data::{KIB, LARGE, MIB, Random, SMALL, assert_same, bytes, errno, names, read_all, read_range};
 pub use foreread_slowfs::{Behaviour, Nas};

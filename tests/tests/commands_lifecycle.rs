@@ -6,6 +6,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::Duration;
@@ -187,7 +188,7 @@ fn run_gives_the_commands_output_and_status_and_a_summary() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("reads: 1 open,"));
     assert!(!is_mounted(&site.mountpoint) && cache_is_free(&site));
 
-    assert_eq!(run(&mut run_script(&site, "kill -9 $$")).status.code(), Some(137));
+    assert_eq!(run(&mut run_script(&site, "kill -9 $$")).status.signal(), Some(9));
     let mut missing = foreread();
     missing.arg("run").args([&site.source, &site.mountpoint]).arg("--cache-dir").arg(&site.cache);
     assert_eq!(run(missing.arg("--").arg(site.scratch("none"))).status.code(), Some(127));

@@ -19,52 +19,67 @@ use crate::control::status::bypass_problem;
 const LAST_CLOSES: Duration = Duration::from_millis(200);
 
 pub struct JobMonitor {
+    mounts: Vec<Observed>,
+    watch: Option<Watch>,
+}
+
+struct Observed {
     mount: MountEntry,
-    /// Other jobs may be reading through the mount.
-    is_shared: bool,
     /// An error if the mount is another user's.
     start: anyhow::Result<Report>,
-    watch: Option<Watch>,
 }
 
 impl JobMonitor {
     /// Call it just before the job starts.
-    pub fn new(mount: MountEntry, is_shared: bool) -> JobMonitor {
-        let start = Client::connect(&mount).and_then(|mut client| client.report());
-        JobMonitor { mount, is_shared, start, watch: None }
+    pub fn new(mounts: Vec<MountEntry>) -> JobMonitor {
+        let observe = |mount| {
+            let start = Client::connect(&mount).and_then(|mut client| client.report());
+            Observed { mount, start }
+        };
+        JobMonitor { mounts: mounts.into_iter().map(observe).collect(), watch: None }
     }
 
-    /// The source, unless the mount lies over it.
-    fn bare_source(&self) -> Option<PathBuf> {
-        let status = &self.start.as_ref().ok()?.status;
-        (status.source != status.mountpoint).then(|| PathBuf::from(&status.source))
-    }
-
+    /// Reads past the mounts are told to the first.
     pub fn watch(&mut self, job: u32) {
-        let (mount, source, mut is_news) = (self.mount.clone(), self.bare_source(), true);
+        let Some(first) = self.mounts.first() else { return };
+        let (mount, source, mut is_news) = (first.mount.clone(), first.bare_source(), true);
         let tell = move |file: &Path| {
             if std::mem::take(&mut is_news) {
                 tracing::warn!("{}", problem(file, source.as_deref(), &mount));
             }
             let _ = Client::connect(&mount).and_then(|mut client| client.note_bypass(file));
         };
-        self.watch = Watch::start(job, self.bare_source(), tell).ok();
+        self.watch = Watch::start(job, first.bare_source(), tell).ok();
     }
 
-    /// Call it once the job has ended, while the mount is still there.
-    pub fn print_verdict(mut self) {
-        let bypassed = self.watch.take().and_then(Watch::finish);
-        let bypass = bypassed.map(|file| problem(&file, self.bare_source().as_deref(), &self.mount));
+    /// Call it once the job has ended, while the mounts are still there. `is_alone` tells whether the mount at a
+    /// path has served no other job.
+    pub fn print_verdict(self, is_alone: impl Fn(&Path) -> bool) {
+        let mut bypassed = self.watch.and_then(Watch::finish);
         if !tracing::enabled!(tracing::Level::INFO) {
             return;
         }
-        let lines = self.verdict(bypass).unwrap_or_else(|error| vec![format!("no figures: {error:#}")]);
-        for line in lines {
-            let _ = writeln!(io::stderr(), "foreread: {line}");
+        let has_several = self.mounts.len() > 1;
+        for observed in self.mounts {
+            let point = observed.mount.point.clone();
+            let label = if has_several { format!("{}: ", shown(&point)) } else { String::new() };
+            let verdict = observed.verdict(bypassed.take(), !is_alone(&point));
+            for line in verdict.unwrap_or_else(|error| vec![format!("no figures: {error:#}")]) {
+                let _ = writeln!(io::stderr(), "foreread: {label}{line}");
+            }
         }
     }
+}
 
-    fn verdict(self, bypass: Option<String>) -> anyhow::Result<Vec<String>> {
+impl Observed {
+    /// The source, unless the mount lies over it.
+    fn bare_source(&self) -> Option<PathBuf> {
+        let status = &self.start.as_ref().ok()?.status;
+        (status.source != status.mountpoint).then(|| PathBuf::from(&status.source))
+    }
+
+    fn verdict(self, bypassed: Option<PathBuf>, is_shared: bool) -> anyhow::Result<Vec<String>> {
+        let bypass = bypassed.map(|file| problem(&file, self.bare_source().as_deref(), &self.mount));
         let start = self.start?;
         let mut report = final_report(&self.mount, start.status.open_handles)?;
         let is_restarted = report.status.restarts != start.status.restarts;
@@ -75,7 +90,7 @@ impl JobMonitor {
         problems.extend(bypass.filter(|bypass| !problems.contains(bypass)));
 
         let elapsed = seconds(report.status.uptime_seconds);
-        let mut lines = vec![match (is_restarted, self.is_shared) {
+        let mut lines = vec![match (is_restarted, is_shared) {
             (true, _) => format!("the server was restarted, so these figures cover only the last {elapsed}"),
             (false, true) => {
                 format!("the job ran for {elapsed}; these figures include other jobs on the mount")

@@ -3,6 +3,7 @@
 
 mod background;
 mod bypass;
+mod cache;
 mod csi;
 mod doctor;
 mod files;
@@ -15,6 +16,7 @@ mod run;
 mod status;
 mod suggest;
 mod top;
+mod unmapped_groups;
 mod unmount;
 mod verdict;
 mod wording;
@@ -24,10 +26,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use foreread_proto::control::Operation;
 use foreread_proto::text::printable;
 use foreread_sim::cli::{SimArgs, TraceArgs, TuneArgs};
+
+use crate::job::shepherd::ShepherdArgs;
 
 /// The exit status for a command line that does not parse, as in other tools.
 const USAGE: u8 = 2;
@@ -64,6 +68,8 @@ enum Command {
     Evict(files::Selection),
     /// Check files against the source now, without waiting for --metadata-ttl
     Refresh(files::Selection),
+    /// List or clear the caches in the default directory
+    Cache(cache::CacheArgs),
     /// Tell a mount an order that it cannot infer
     Hint(hint::HintArgs),
     /// Record a dataset's names and attributes for --frozen, or list what has changed since
@@ -86,15 +92,24 @@ enum Command {
         #[arg(long, value_name = "DIR")]
         dir: Option<PathBuf>,
     },
-    /// The supervisor that `run` and `mount --daemon` start
+    /// The supervisor that `mount --daemon` starts
     #[command(hide = true)]
-    Supervise(background::SuperviseArgs),
-    /// The server that the supervisor starts
+    Supervise(Label),
+    /// The supervisor that `run` starts
     #[command(hide = true)]
-    Serve {
-        /// Only tells servers apart in `ps`
-        mountpoint: PathBuf,
-    },
+    Attend(Label),
+    /// The server that a supervisor starts
+    #[command(hide = true)]
+    Serve(Label),
+    /// The parent of a run's job
+    #[command(hide = true)]
+    Shepherd(ShepherdArgs),
+}
+
+#[derive(Args)]
+struct Label {
+    /// Only tells processes apart in `ps`
+    mountpoint: PathBuf,
 }
 
 pub fn main() -> anyhow::Result<ExitCode> {
@@ -112,6 +127,7 @@ pub fn main() -> anyhow::Result<ExitCode> {
     };
     match cli.command {
         Command::Run(args) => return args.run(),
+        Command::Shepherd(args) => return args.run(),
         Command::Doctor(args) => return args.run(),
         Command::Freeze(args) => return args.run(),
         Command::Warm(args) => return args.run(),
@@ -124,6 +140,7 @@ pub fn main() -> anyhow::Result<ExitCode> {
         Command::Unmount(args) => args.run(),
         Command::Status(args) => args.run(),
         Command::Top(args) => args.run(),
+        Command::Cache(args) => args.run(),
         Command::Hint(args) => args.run(),
         Command::Csi(args) => args.run(),
         Command::Sim(args) => args.run(),
@@ -131,8 +148,9 @@ pub fn main() -> anyhow::Result<ExitCode> {
         Command::Trace(args) => args.run(),
         Command::Completions { shell } => print_completions(shell),
         Command::Man { dir } => write_manual(dir),
-        Command::Supervise(args) => args.run(),
-        Command::Serve { .. } => mount::serve(),
+        Command::Supervise(_) => background::supervise(),
+        Command::Attend(_) => background::attend(),
+        Command::Serve(_) => mount::serve(),
     }?;
     Ok(ExitCode::SUCCESS)
 }

@@ -23,11 +23,11 @@ use tokio::runtime::{Builder, Runtime};
 
 use self::service::Service;
 use self::status::Observer;
-use crate::settings::{Launch, reload};
+use crate::settings::Launch;
+use crate::settings::reload::Complaint;
 
 /// Returns once the socket accepts connections. It serves until the process ends.
-pub fn start(launch: &Launch, steer: Arc<dyn Steer>) -> anyhow::Result<()> {
-    let complaint = reload::follow(launch, steer.clone());
+pub fn start(launch: &Launch, steer: Arc<dyn Steer>, complaint: Complaint) -> anyhow::Result<()> {
     let observer = Arc::new(Observer {
         config: launch.config.clone(),
         steer: steer.clone(),

@@ -94,7 +94,7 @@ impl Observer {
 pub fn bypass_problem(file: &Path, source: &Path, mountpoint: &Path) -> String {
     let remedy = match file.starts_with(source) {
         true => format!("use {} in its paths, or give no mount point, to mount in place", shown(mountpoint)),
-        false => "give `foreread run` a source that holds it".to_owned(),
+        false => "give `foreread run` a source that holds it, with --also".to_owned(),
     };
     format!("a job reads {} past the mount, straight from the NAS; {remedy}", shown(file))
 }

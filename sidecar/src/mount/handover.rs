@@ -12,6 +12,7 @@ use anyhow::Context;
 use foreread_fuse_shim::Connection;
 use foreread_host::passing;
 use foreread_volume::Inheritance;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
 
@@ -38,8 +39,15 @@ impl Handover {
         Ok(Handover { connection, inheritance })
     }
 
-    pub fn send(&self, socket: &UnixStream) -> io::Result<()> {
-        let Inheritance { name_journal, handle_journal, fd_store: [inlet, outlet], frozen, restarts } =
+    pub fn is_unmounted(&self) -> bool {
+        let mut watched = [PollFd::new(&self.connection.device, PollFlags::empty())];
+        poll(&mut watched, Some(&Timespec::default())).is_ok()
+            && watched[0].revents().contains(PollFlags::ERR)
+    }
+
+    /// `restarts` is how many servers the mount has had.
+    pub fn send(&self, socket: &UnixStream, restarts: u32) -> io::Result<()> {
+        let Inheritance { name_journal, handle_journal, fd_store: [inlet, outlet], frozen, .. } =
             &self.inheritance;
         let mut descriptors = vec![
             self.connection.device.as_fd(),
@@ -49,7 +57,7 @@ impl Handover {
             outlet.as_fd(),
         ];
         descriptors.extend(frozen.as_ref().map(File::as_fd));
-        Ok(passing::send(socket, [self.connection.features, (*restarts).into()], &descriptors)?)
+        Ok(passing::send(socket, [self.connection.features, restarts.into()], &descriptors)?)
     }
 
     pub fn receive(socket: &UnixStream) -> anyhow::Result<Handover> {

@@ -3,7 +3,10 @@
 //! The mount lives as long as the descriptor does. So while the supervisor starts a new server in place of
 //! one that died, readers only wait.
 
+mod attach;
+pub mod guard;
 mod handover;
+pub mod keeper;
 pub mod namespace;
 mod server;
 mod supervisor;
@@ -13,13 +16,27 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, bail, ensure};
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::shown;
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
+pub use attach::attach;
+pub use handover::Handover;
 pub use server::serve;
 pub use supervisor::supervise;
 
-use foreread_host::paths::shown;
+/// After a lazy unmount, the place may be another mount's.
+pub fn unmount_if_ours(point: &Path, cache_dir: &Path, lazy: bool) -> anyhow::Result<()> {
+    let is_ours = || {
+        let table = MountTable::read()?;
+        anyhow::Ok(table.at(point).is_some_and(|entry| entry.is_foreread() && entry.cache_dir() == cache_dir))
+    };
+    if !is_ours()? {
+        return Ok(());
+    }
+    detach(point, lazy).or_else(|error| if is_ours()? { Err(error) } else { Ok(()) })
+}
 
 /// Unmounts directly where the process may, and otherwise through FUSE's set-user-id helper.
 pub fn detach(point: &Path, lazy: bool) -> anyhow::Result<()> {

@@ -1,87 +1,24 @@
 //! Mount namespaces, with which a job sees the mount at the source's own path while the server sees the source.
-//!
-//! A job's mount is made outside its namespace, and bound in. One made inside a user namespace could not name
-//! the source's other owners, and the kernel would then refuse to write in a directory that a group shares.
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::{env, fs, io};
 
-use anyhow::{Context, anyhow};
 use foreread_host::mount_table::MountTable;
-use foreread_host::paths::shown;
-use rustix::io::Errno;
-use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_bind, mount_change, unmount};
-use rustix::process::{getegid, geteuid};
+use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::thread::UnshareFlags;
 
-/// The settings with which hosts forbid user namespaces, each with the value that does.
-const FORBIDDING_SYSCTLS: [(&str, &str); 3] = [
-    ("user.max_user_namespaces", "0"),
-    ("kernel.unprivileged_userns_clone", "0"),
-    ("kernel.apparmor_restrict_unprivileged_userns", "1"),
-];
-
-/// A mount over the source that only this process and its later children see.
-pub struct Cover(PathBuf);
-
-impl Cover {
-    /// Moves this process, which must have one thread, to a new namespace, and binds `mount` over `source` there.
-    pub fn enter(mount: &Path, source: &Path) -> anyhow::Result<Cover> {
-        let holder = MountTable::read()?.holding(source).map_or("/".into(), |entry| entry.point.clone());
-        // The host's mounts still arrive in a downstream mount, and none made here leaves it.
-        let bind = || {
-            mount_change(&holder, MountPropagationFlags::DOWNSTREAM).and_then(|()| mount_bind(mount, source))
-        };
-        match unshare(UnshareFlags::NEWNS) {
-            Err(Errno::PERM) => {
-                // Inside the new namespace, the limits would read as that namespace's own.
-                let setting = forbidding_sysctl();
-                enter_user_namespace().and_then(|()| Ok(bind()?)).map_err(|error| match setting {
-                    Some(setting) => anyhow!("this host forbids user namespaces ({setting})"),
-                    None => anyhow!(
-                        "this host refuses a user namespace ({error}), as a container or a chroot may"
-                    ),
-                })
-            }
-            entered => entered.and_then(|()| bind()).context("cannot make a mount namespace"),
-        }?;
-        let cover = Cover(source.to_owned());
-        enter_again_if_within(source)?;
-        Ok(cover)
-    }
+/// Keeps what is mounted at `path` from leaving this namespace. The host's mounts still arrive.
+pub fn keep_mounts_inside(path: &Path) -> anyhow::Result<()> {
+    let holder = MountTable::read()?.holding(path).map_or("/".into(), |entry| entry.point.clone());
+    Ok(mount_change(&holder, MountPropagationFlags::DOWNSTREAM)?)
 }
 
-/// A working directory stays in the file system that it was entered in, even once a mount covers it.
-pub fn enter_again_if_within(mountpoint: &Path) -> anyhow::Result<()> {
-    let Some(dir) = env::current_dir().ok().filter(|dir| dir.starts_with(mountpoint)) else { return Ok(()) };
-    env::set_current_dir(&dir).with_context(|| format!("cannot enter {} again", shown(&dir)))
-}
-
-impl Drop for Cover {
-    /// Processes that outlive the job get the bare source back.
-    fn drop(&mut self) {
-        let _ = unmount(&self.0, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
-    }
-}
-
-/// The user keeps their ids and groups. The capabilities that come with the namespace end at the next `exec`.
-fn enter_user_namespace() -> io::Result<()> {
-    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
-    unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS)?;
-    fs::write("/proc/self/setgroups", "deny")?;
-    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
-    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
-}
-
-fn forbidding_sysctl() -> Option<String> {
-    FORBIDDING_SYSCTLS.iter().find_map(|(name, forbidding)| {
-        let value = fs::read_to_string(Path::new("/proc/sys").join(name.replace('.', "/"))).ok()?;
-        (value.trim() == *forbidding).then(|| format!("{name} is {forbidding}"))
-    })
+pub fn is_in_user_namespace() -> bool {
+    let maps_all = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    !std::fs::read_to_string("/proc/self/uid_map").map_or(true, maps_all)
 }
 
 /// Makes `server` start in a namespace without the mount that lies over `source`.
@@ -113,7 +50,7 @@ pub fn uncover_source(server: &mut Command, source: &Path) {
     unsafe { server.pre_exec(uncover) };
 }
 
-fn unshare(namespaces: UnshareFlags) -> rustix::io::Result<()> {
+pub fn unshare(namespaces: UnshareFlags) -> rustix::io::Result<()> {
     // SAFETY: only unsharing the table of descriptors is unsafe, and no caller asks for that.
     unsafe { rustix::thread::unshare_unsafe(namespaces) }
 }

@@ -12,7 +12,7 @@ use foreread_fuse_shim::Kernel;
 use foreread_volume::Volume;
 use foreread_volume::config::Config;
 use foreread_volume::steer::{Snapshot, Steer};
-use rustix::process::{Resource, Rlimit, Signal, getpid, getppid, getrlimit, kill_process, setrlimit};
+use rustix::process::{Resource, Rlimit, Signal, getpid, getrlimit, kill_process, setrlimit};
 
 use super::handover::{Handover, READY};
 
@@ -53,7 +53,6 @@ pub fn serve(
     on_end(volume.control.snapshot());
     // The process cannot end while one of its threads hangs on the source, so its exit is no sign to wait for.
     let _ = supervisor.shutdown(Shutdown::Write);
-    let _ = getppid().map(|parent| kill_process(parent, Signal::CHILD));
     Ok(result?)
 }
 

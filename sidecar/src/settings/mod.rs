@@ -5,8 +5,10 @@
 //! size and the tuning are read again later.
 
 mod file;
+pub mod live;
 mod options;
 pub mod reload;
+mod sharing;
 pub mod sizes;
 #[cfg(test)]
 mod tests;
@@ -22,7 +24,9 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 pub use self::options::Options;
-use crate::cache_dir;
+use crate::cache_dir::defaults;
+use crate::cache_dir::inventory::Inventory;
+use crate::children::this_program;
 use foreread_host::mount_table::MountTable;
 use foreread_host::paths::{as_bytes, disk_size, expand_home, resolve, shown};
 use foreread_shared_cache as shared_cache;
@@ -52,7 +56,7 @@ pub enum Place<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scope {
     Machine,
-    /// One command and its children.
+    /// The jobs of one user's runs.
     Job,
 }
 
@@ -62,8 +66,12 @@ pub struct Launch {
     /// Set where the mount point is the source's own path.
     pub in_place: Option<Scope>,
     pub metrics_addr: Option<SocketAddr>,
-    /// `run` clears it, and prints its own verdict.
+    /// A mount for runs has none, as each prints its own verdict.
     pub logs_summary: bool,
+    pub has_default_cache: bool,
+    pub has_default_size: bool,
+    /// How many sources share the sizes that were asked for.
+    parts: u64,
     /// Absolute, with links left in: a ConfigMap is updated by replacing one.
     #[serde(with = "as_bytes::optional")]
     config_file: Option<PathBuf>,
@@ -90,32 +98,78 @@ impl Launch {
         }
         let cache_dir = match &options.cache_dir {
             Some(dir) => dir.clone(),
-            None => cache_dir::default_for(&source, &MountTable::read()?)?,
+            None => defaults::parent_for(&source, &MountTable::read()?)?.join(defaults::name_for(&source, 1)),
         };
         let shared_cache = shared_cache_settings(&options, &overrides)?;
+        let (has_default_cache, has_default_size) =
+            (options.cache_dir.is_none(), options.cache_size.is_none());
         let metrics_addr = options.metrics_addr.as_ref().map(|address| address.value.0);
         let (mountpoint, in_place) = match place {
             Place::At(point) => (absolute(point)?, None),
             Place::OverSource(scope) => (source.clone(), Some(scope)),
         };
         let config = with_defaults(options, in_place, source, mountpoint, cache_dir, shared_cache);
-        Ok(Launch { config, in_place, metrics_addr, logs_summary: true, config_file, overrides })
+        Ok(Launch {
+            config,
+            in_place,
+            metrics_addr,
+            logs_summary: true,
+            has_default_cache,
+            has_default_size,
+            parts: 1,
+            config_file,
+            overrides,
+        })
     }
 
-    /// Where the supervisor mounts. A job's own mount is there only until the job's namespace has bound it.
-    pub fn first_mountpoint(&self) -> PathBuf {
-        match self.in_place {
-            Some(Scope::Job) => self.config.cache_dir.join(cache_dir::STAGING_NAME),
-            _ => self.config.mountpoint.clone(),
+    /// Makes these the settings for one of a run's `count` sources. Those that name something in a source, or that
+    /// only one mount can have, stay with the first.
+    pub fn make_part(&mut self, index: usize, count: usize) {
+        (self.logs_summary, self.parts) = (false, count as u64);
+        self.config = self.divided(self.config.clone());
+        if index == 0 {
+            return;
+        }
+        let config = &mut self.config;
+        (config.trace, config.frozen, self.metrics_addr, self.config_file) = (None, None, None, None);
+        config.limits.rules.retain(|rule| rule.directory.is_none());
+        if let Some(shared) = &mut config.shared_cache {
+            shared.name = None;
+        }
+        if !self.has_default_cache {
+            config.cache_dir = config.cache_dir.join("sources").join(defaults::name_for(&config.source, 1));
         }
     }
 
-    pub fn hand_to(&self, command: &mut Command) {
-        // Nothing in it can fail to serialize, and the child would refuse an empty text.
-        command.env(LAUNCH_VARIABLE, serde_json::to_string(self).unwrap_or_default());
+    /// Whether the cache's size follows the budget of the user's default caches.
+    pub fn is_sized_by_budget(&self) -> bool {
+        self.has_default_cache && self.has_default_size
     }
 
+    /// The most that the cache may hold now.
+    fn present_size(&self) -> u64 {
+        let parent = self.config.cache_dir.parent().filter(|_| self.is_sized_by_budget());
+        parent.map_or(u64::MAX, |parent| Inventory::of(parent).budget()).min(self.config.cache_size)
+    }
+
+    fn divided(&self, config: Config) -> Config {
+        let cache_size = config.cache_size / if self.is_sized_by_budget() { 1 } else { self.parts };
+        Config { cache_size, memory: config.memory / self.parts, ..config }
+    }
+
+    /// One of the hidden commands, which gets these settings.
+    pub fn command(&self, subcommand: &str) -> Command {
+        let mut command = this_program("foreread", subcommand);
+        // Nothing in it can fail to serialize, and the child would refuse an empty text.
+        command.env(LAUNCH_VARIABLE, serde_json::to_string(self).unwrap_or_default());
+        command.arg(&self.config.mountpoint);
+        command
+    }
+
+    /// The first step of a process that [`Launch::command`] started.
     pub fn inherited() -> anyhow::Result<Launch> {
+        // It would show as "exe" otherwise.
+        let _ = rustix::thread::set_name(c"foreread");
         let text = env::var(LAUNCH_VARIABLE).context("this command is internal; run `foreread mount`")?;
         serde_json::from_str(&text).context("cannot read the settings handed over by `foreread mount`")
     }
@@ -129,7 +183,7 @@ impl Launch {
             .shared_cache
             .clone()
             .map(|url| shared_cache::Settings { url: url.value, ..shared_cache.unwrap_or_default() });
-        Ok(with_defaults(options, self.in_place, source, mountpoint, cache_dir, shared_cache))
+        Ok(self.divided(with_defaults(options, self.in_place, source, mountpoint, cache_dir, shared_cache)))
     }
 }
 

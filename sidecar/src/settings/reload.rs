@@ -11,10 +11,10 @@ use std::{fs, thread};
 use anyhow::Context;
 use foreread_host::paths::shown;
 use foreread_volume::config::Config;
-use foreread_volume::steer::Steer;
 use notify::{EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
 use parking_lot::Mutex;
 
+use super::live::Live;
 use super::{Launch, sizes};
 
 /// Lets a writer that has truncated the file finish, and bounds the work that a busy directory causes.
@@ -27,18 +27,18 @@ struct Follower {
     launch: Launch,
     path: PathBuf,
     in_force: Config,
-    steer: Arc<dyn Steer>,
+    live: Arc<Live>,
     complaint: Complaint,
 }
 
 /// A mount goes on without live reload rather than fail for want of it.
-pub fn follow(launch: &Launch, steer: Arc<dyn Steer>) -> Complaint {
+pub fn follow(launch: &Launch, live: Arc<Live>) -> Complaint {
     let complaint = Complaint::default();
     // A pipe, as from `--config <(...)`, can be read only once.
     let is_pipe = |path: &PathBuf| path.starts_with("/dev/fd") || path.exists() && !path.is_file();
     let Some(path) = launch.config_file.clone().filter(|path| !is_pipe(path)) else { return complaint };
     let in_force = launch.config.clone();
-    let follower = Follower { launch: launch.clone(), path, in_force, steer, complaint: complaint.clone() };
+    let follower = Follower { launch: launch.clone(), path, in_force, live, complaint: complaint.clone() };
     if let Err(error) = follower.start() {
         let text = format!("{error:#}; raise fs.inotify.max_user_instances, or remount to change settings");
         tracing::warn!("{text}");
@@ -93,7 +93,7 @@ impl Follower {
         let next = Config { cache_size, limits, tuning, ..self.in_force.clone() };
         if next != self.in_force {
             sizes::warn_of_unlikely(&next);
-            self.steer.reconfigure(&next);
+            self.live.set_config(next.clone());
             self.in_force = next;
             tracing::info!("reloaded {}", shown(&self.path));
         }

@@ -3,15 +3,13 @@
 use std::fs::{self, File, Permissions};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
-use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 
-use foreread_tests::{Mount, Site, Tmpfs, User, binary, eventually, foreread, run, succeed};
+use foreread_tests::{Account, Mount, Site, User, binary, eventually, foreread, run, succeed};
 use rustix::fs::{CWD, FileType, Mode, makedev, mknodat};
-use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
-use rustix::process::{Gid, Pid, Signal, Uid, kill_process};
-use rustix::thread::{UnshareFlags, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
 const MEMBER: User = User { id: 1000, groups: &[TEAM] };
@@ -74,7 +72,12 @@ struct Job(Child, BufReader<ChildStdout>);
 
 impl Job {
     fn start(site: &Site) -> Job {
+        Job::with_ttl(site, "")
+    }
+
+    fn with_ttl(site: &Site, ttl: &str) -> Job {
         let mut command = run_script(site, r#"while read -r name; do timeout 60 head -n 1 "$1/$name"; done"#);
+        command.env("FOREREAD_METADATA_TTL", ttl);
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());
@@ -121,15 +124,15 @@ fn only_the_job_sees_the_mount_but_it_can_be_watched_from_outside() {
     assert_eq!(fs::read(site.source.join("train/file")).unwrap(), b"data\n");
     assert_eq!(status(&site.source.join("train"))["totals"]["opens"], 1);
     assert!(complaint(foreread().arg("unmount").arg(&site.source)).contains("stop the job"));
-    assert!(complaint(&mut run_script(&site, "true")).contains("is in use by the mount at"));
+    assert!(complaint(&mut site.mount_command(&[])).contains("is in use by the mount at"));
 }
 
 #[test]
-fn two_jobs_on_one_source_are_told_apart_by_their_caches() {
+fn two_mounts_of_one_source_are_told_apart_by_their_caches() {
     let mut site = site_with_file();
     let mut first = Job::start(&site);
     site.cache = site.scratch("second-cache");
-    let mut second = Job::start(&site);
+    let mut second = Job::with_ttl(&site, "1h");
     assert_eq!(
         [first.read("train/file"), second.read("train/file"), second.read("train/file")],
         ["data\n"; 3]
@@ -199,32 +202,6 @@ fn without_a_source_each_network_mount_is_offered_as_a_command() {
     assert!(site.cache.exists());
 }
 
-/// Gives the command a namespace in which /dev/fuse is open to all, as on most machines, and then runs it as `MEMBER`.
-fn as_member(site: &Site, arguments: &Command) -> (Command, Tmpfs) {
-    let home = site.scratch("home");
-    let disk = Tmpfs::mount(&home, "mode=1777");
-    let (node, program) = (home.join("fuse"), home.join("foreread"));
-    mknodat(CWD, &node, FileType::CharacterDevice, Mode::empty(), makedev(10, 229)).unwrap();
-    fs::set_permissions(&node, Permissions::from_mode(0o666)).unwrap();
-    // A descriptor for writing that another test's fork inherited would make the copy busy.
-    succeed(Command::new("cp").arg(binary()).arg(&program));
-    let mut command = Command::new(program);
-    command.args(arguments.get_args()).current_dir(&home).stdin(Stdio::null());
-    let become_member = move || {
-        // SAFETY: the table of descriptors stays shared.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
-        mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-        mount_bind(&node, "/dev/fuse")?;
-        let (uid, gid) = (Uid::from_raw(MEMBER.id), Gid::from_raw(MEMBER.id));
-        set_thread_groups(&[Gid::from_raw(TEAM)])?;
-        set_thread_res_gid(gid, gid, gid)?;
-        Ok(set_thread_res_uid(uid, uid, uid)?)
-    };
-    // SAFETY: the closure only makes system calls.
-    unsafe { command.pre_exec(become_member) };
-    (command, disk)
-}
-
 #[test]
 #[ignore = "needs root"]
 fn a_user_keeps_their_id_groups_and_devices_and_gains_no_rights() {
@@ -236,7 +213,8 @@ fn a_user_keeps_their_id_groups_and_devices_and_gains_no_rights() {
                     echo more >>"$1/team/notes"; echo new >"$1/team/new"; mv "$1/team/notes" "$1/team/moved"
                     cat "$1/private" 2>/dev/null || echo denied
                     ./foreread status "$1" | grep -c "^Mount""#;
-    let (mut command, _home) = as_member(&site, &run_script(&site, script));
+    let account = Account::new(&site, MEMBER);
+    let mut command = account.foreread(&run_script(&site, script));
     let device = site.scratch("home/zero");
     mknodat(CWD, &device, FileType::CharacterDevice, Mode::empty(), makedev(1, 5)).unwrap();
     let of_team = [(device, 0o660), (site.behind("team"), 0o2770), (site.behind("team/notes"), 0o660)];
@@ -264,8 +242,8 @@ fn a_user_who_gets_no_namespace_is_given_a_command_that_works() {
         command.current_dir(site.scratch("")).env("TMPDIR", site.scratch("home"));
         command
     };
-    let (member, _home) = as_member(&site, &foreread());
-    let program = member.get_program().display();
+    let account = Account::new(&site, MEMBER);
+    let program = account.home.join("foreread").display().to_string();
     let typed =
         format!("{program} run {} --cache-dir {} -- echo ran", site.source.display(), site.cache.display());
     let said = complaint(&mut in_chroot(&site, &typed));

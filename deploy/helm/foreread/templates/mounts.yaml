@@ -72,7 +72,8 @@ spec:
             failureThreshold: 300
           resources: {{ toJson $.Values.resources }}
           volumeMounts:
-            - {name: source, mountPath: /source, readOnly: {{ not $source.writable }}}
+            # The node may mount the NAS, or mount it anew, after this pod has started.
+            - {name: source, mountPath: /source, readOnly: {{ not $source.writable }}, mountPropagation: HostToContainer}
             - {name: mounts, mountPath: /mounts, mountPropagation: Bidirectional}
             - {name: cache, mountPath: /cache}
             - {name: config, mountPath: /etc/foreread, readOnly: true}

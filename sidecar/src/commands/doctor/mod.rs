@@ -4,7 +4,7 @@
 
 mod source;
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -19,9 +19,9 @@ use foreread_proto::control::Status;
 use foreread_proto::units::{format_rate, format_size};
 use rustix::thread::{Uid, set_thread_res_uid};
 
-use super::background::{Scoped, first_error};
 use crate::control::client::Client;
 use crate::settings::{Launch, Options, Place};
+use crate::shared_mount::Lease;
 use crate::{cache_dir, preflight};
 
 /// The kernel gives the host's pid namespace this inode number on every machine.
@@ -100,7 +100,7 @@ fn trial_mount(cache_dir: &Path) -> anyhow::Result<Status> {
     let scratch = tempfile::tempdir().context("cannot make a directory for a trial mount; set TMPDIR")?;
     let on_cache_disk = tempfile::tempdir_in(nearest_existing(cache_dir)).ok();
     let cache = on_cache_disk.as_ref().unwrap_or(&scratch).path().join("cache");
-    let [source, point, log] = ["source", "mount", "log"].map(|name| scratch.path().join(name));
+    let [source, point] = ["source", "mount"].map(|name| scratch.path().join(name));
     let (dir, is_root) = (source.join("dir"), rustix::process::geteuid().is_root());
     fs::create_dir_all(&dir)?;
     fs::write(dir.join("file"), TRIAL_TEXT)?;
@@ -110,9 +110,7 @@ fn trial_mount(cache_dir: &Path) -> anyhow::Result<Status> {
     let mut options = Options::with_cache_dir(Some(cache));
     options.allow_other = Some(is_root);
     let launch = Launch::from_overrides(&source, Place::At(&point), options)?;
-    let lock = preflight::prepare(&launch)?;
-    let _mount = Scoped::start(&launch, lock, File::create(&log)?.into())?
-        .ok_or_else(|| anyhow!("{}", first_error(&fs::read_to_string(&log).unwrap_or_default())))?;
+    let _mount = Lease::take(&launch, &mut io::sink())?;
     let file = point.join("dir/file");
     let used = read_back(&file).and_then(|()| fs::write(point.join("new"), TRIAL_TEXT));
     used.map_err(|error| anyhow!("a trial mount cannot read and write: {error}; {SANDBOX_REMEDY}"))?;

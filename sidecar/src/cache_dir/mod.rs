@@ -3,23 +3,25 @@
 //! The cache deletes files, so it takes only a directory that is empty or carries its own tag. The lock is
 //! an flock on the directory itself, which outlasts the directory being emptied by hand.
 
+pub mod budget;
+pub mod defaults;
+pub mod inventory;
+
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use foreread_host::mount_table::MountTable;
-use foreread_host::paths::{nearest_existing, resolve, shown};
+use foreread_host::paths::{nearest_existing, shown};
 use rustix::fs::Access;
 use rustix::process::geteuid;
 
 pub const SOCKET_NAME: &str = "control.sock";
 pub const LOG_NAME: &str = "foreread.log";
-pub const STAGING_NAME: &str = "mountpoint";
 const TAG_NAME: &str = "CACHEDIR.TAG";
 
 /// The first line tells backup tools to skip the directory. The second tells it from other programs' caches.
@@ -29,8 +31,7 @@ const FORMAT: &str = "1";
 /// A mount that was just killed holds the lock a moment longer.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
-/// How many mounts of one source get a default directory.
-const DEFAULT_SLOTS: u32 = 64;
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// Refuses a directory that must not become a cache. It changes nothing.
 pub fn inspect(dir: &Path) -> anyhow::Result<()> {
@@ -48,7 +49,13 @@ pub fn inspect(dir: &Path) -> anyhow::Result<()> {
         ),
         None => {
             let mut entries = fs::read_dir(dir).map_err(|error| unusable(dir, error))?.flatten();
-            if let Some(entry) = entries.find(|entry| entry.file_name() != "lost+found") {
+            let is_foreign = |entry: &fs::DirEntry| match entry.file_name().to_str() {
+                Some("lost+found") => false,
+                // Another run may be writing the tag now.
+                Some(TAG_NAME) => !read_tag(dir).is_empty() && !is_tagged(dir),
+                _ => !is_tagged(dir),
+            };
+            if let Some(entry) = entries.find(is_foreign) {
                 bail!(
                     "the cache directory {name} holds files that are not foreread's, such as {}; \
                      name an empty or new directory with --cache-dir",
@@ -67,25 +74,51 @@ pub fn inspect(dir: &Path) -> anyhow::Result<()> {
 
 /// Takes a directory that passed [`inspect`]. It is this mount's until every copy of the handle is closed.
 pub fn claim(dir: &Path) -> anyhow::Result<File> {
-    let lock = create(dir).and_then(|()| File::open(dir)).map_err(|error| unusable(dir, error))?;
     let deadline = Instant::now() + LOCK_PATIENCE;
     loop {
+        if let Some(lock) = try_lock(dir).map_err(|error| unusable(dir, error))? {
+            return mark(dir).map(|()| lock).map_err(|error| unusable(dir, error));
+        }
+        if Instant::now() > deadline {
+            return Err(in_use(dir));
+        }
+        thread::sleep(LOCK_PAUSE);
+    }
+}
+
+/// Makes the directory, and locks it. Returns `None` if a mount has it.
+fn try_lock(dir: &Path) -> io::Result<Option<File>> {
+    let deadline = Instant::now() + LOCK_PATIENCE;
+    while Instant::now() < deadline {
+        let lock = create(dir).and_then(|()| File::open(dir))?;
+        let locked = lock.metadata()?.ino();
         match lock.try_lock() {
-            Ok(()) => break,
-            Err(TryLockError::Error(error)) => return Err(unusable(dir, error)),
-            Err(TryLockError::WouldBlock) if Instant::now() > deadline => return Err(in_use(dir)),
-            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(20)),
+            // An idle cache may have been removed since it was opened.
+            Ok(()) if fs::metadata(dir).is_ok_and(|now| now.ino() == locked) => return Ok(Some(lock)),
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if is_locked(dir) => break,
+            // Someone was only looking, with `is_locked`.
+            _ => thread::sleep(LOCK_PAUSE),
         }
     }
-    mark(dir).map_err(|error| unusable(dir, error))?;
-    Ok(lock)
+    Ok(None)
+}
+
+/// Makes a directory a cache's, if it may be one.
+pub fn adopt(dir: &Path) -> anyhow::Result<()> {
+    inspect(dir)?;
+    mark(dir).map_err(|error| unusable(dir, error))
+}
+
+fn is_tagged(dir: &Path) -> bool {
+    read_tag(dir).starts_with(TAG_OPENING)
 }
 
 /// Makes the directory exist, private and tagged.
 pub fn mark(dir: &Path) -> io::Result<()> {
     create(dir)?;
     fs::set_permissions(dir, Permissions::from_mode(0o700))?;
-    if read_tag(dir).starts_with(TAG_OPENING) {
+    if is_tagged(dir) {
         return Ok(());
     }
     let tag = dir.join(TAG_NAME);
@@ -96,39 +129,6 @@ pub fn mark(dir: &Path) -> io::Result<()> {
 
 pub fn is_locked(dir: &Path) -> bool {
     File::open(dir).is_ok_and(|dir| matches!(dir.try_lock_shared(), Err(TryLockError::WouldBlock)))
-}
-
-/// A directory on a local disk that depends only on the source, so that a remount finds its cache warm.
-pub fn default_for(source: &Path, mounts: &MountTable) -> anyhow::Result<PathBuf> {
-    let base = default_base(source, mounts)?;
-    let hash = xxhash_rust::xxh3::xxh3_64(source.as_os_str().as_bytes());
-    let mut slots = (1..=DEFAULT_SLOTS).map(|slot| base.join(format!("{hash:016x}-{slot}")));
-    slots.find(|dir| !is_locked(dir)).context("every default cache directory is in use; pass --cache-dir")
-}
-
-fn default_base(source: &Path, mounts: &MountTable) -> anyhow::Result<PathBuf> {
-    let user = geteuid();
-    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
-    let usual = variable("XDG_CACHE_HOME").or_else(|| match user.is_root() {
-        true => Some("/var/cache".into()),
-        false => variable("HOME").map(|home| home.join(".cache")),
-    });
-    // On a cluster, the home directory is often on the very NAS that is being cached.
-    let usual = usual.and_then(|dir| resolve(&dir.join("foreread")).ok()).filter(|dir| {
-        let remote = mounts.holding(dir).is_some_and(|entry| entry.is_remote());
-        !remote && !dir.starts_with(source) && ensure_writable(dir).is_ok()
-    });
-    if let Some(dir) = usual {
-        return Ok(dir);
-    }
-    let dir = resolve(Path::new("/var/tmp"))?.join(format!("foreread-{}", user.as_raw()));
-    let is_ours = |metadata: fs::Metadata| metadata.is_dir() && metadata.uid() == user.as_raw();
-    ensure!(
-        fs::symlink_metadata(&dir).map_or(true, is_ours),
-        "the default cache directory {} belongs to another user; pass --cache-dir",
-        shown(&dir)
-    );
-    Ok(dir)
 }
 
 fn create(dir: &Path) -> io::Result<()> {

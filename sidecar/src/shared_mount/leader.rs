@@ -1,0 +1,118 @@
+//! The thread in which a member waits to become the leader, and then keeps a server running.
+
+use std::fs::File;
+use std::io::{self, PipeReader};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::thread;
+use std::time::Duration;
+
+use super::roster::{Role, Roster};
+use super::share::Share;
+use crate::cache_dir;
+use crate::children::bequeath;
+use crate::mount::keeper::{Keeper, Stopper, server_command};
+use crate::settings::Launch;
+
+pub struct Candidacy {
+    stopper: Stopper,
+    is_leader: Arc<AtomicBool>,
+    /// It is closed once the thread has ended.
+    ended: PipeReader,
+}
+
+impl Candidacy {
+    /// For the member that made the mount. It returns once the first server is ready.
+    pub fn lead(share: &Share) -> anyhow::Result<Candidacy> {
+        let (sender, started) = sync_channel(1);
+        let candidacy = Candidacy::start(share, share.launch.clone(), Some(sender))?;
+        started.recv()?.map(|()| candidacy)
+    }
+
+    pub fn stand_by(share: &Share) -> anyhow::Result<Candidacy> {
+        let mut launch = share.launch.clone();
+        // The trace was the first run's, and its directory may end with that job.
+        launch.config.trace = None;
+        Candidacy::start(share, launch, None)
+    }
+
+    fn start(share: &Share, launch: Launch, first_start: Option<FirstStart>) -> anyhow::Result<Candidacy> {
+        let ((keeper, stopper), (ended, running)) = (Keeper::new(share.handover.clone()), io::pipe()?);
+        let is_leader = Arc::new(AtomicBool::new(false));
+        let leader = Leader {
+            keeper,
+            launch,
+            cache_lock: share.cache_lock.clone(),
+            root: share.root(),
+            is_leader: is_leader.clone(),
+            roster: Roster::open(&share.roster)?,
+        };
+        thread::Builder::new().name("leader".into()).spawn(move || {
+            if let Err(error) = leader.run(first_start) {
+                tracing::error!("{error:#}");
+            }
+            drop(running);
+        })?;
+        Ok(Candidacy { stopper, is_leader, ended })
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.is_leader.load(Relaxed)
+    }
+
+    /// The thread ends once it has been the leader, and has stopped its server.
+    pub fn stop(&self) {
+        self.stopper.stop();
+    }
+
+    /// It polls as readable once the thread has ended.
+    pub fn ended(&self) -> BorrowedFd<'_> {
+        self.ended.as_fd()
+    }
+}
+
+type FirstStart = SyncSender<anyhow::Result<()>>;
+
+struct Leader {
+    keeper: Keeper,
+    launch: Launch,
+    cache_lock: Arc<File>,
+    root: PathBuf,
+    is_leader: Arc<AtomicBool>,
+    roster: Roster,
+}
+
+impl Leader {
+    fn run(self, first_start: Option<FirstStart>) -> anyhow::Result<()> {
+        self.roster.assume(Role::Leader)?;
+        self.is_leader.store(true, Relaxed);
+        let mut next = || {
+            let mut command = server_command(&self.launch, &self.cache_lock);
+            // A server that outlives its leader must keep the next one waiting.
+            bequeath(&mut command, self.roster.as_fd());
+            (command, self.roster.count_start())
+        };
+        let server = match first_start {
+            Some(started) => match self.keeper.start(&mut next) {
+                Ok(server) => started.send(Ok(())).map(|()| server)?,
+                Err(error) => return Ok(started.send(Err(error))?),
+            },
+            None if self.keeper.is_needless() => return Ok(()),
+            None => {
+                tracing::info!("the run that served the mount has ended, so this one takes over");
+                // The directory may have been removed with that run's other scratch files.
+                let _ = cache_dir::mark(&self.launch.config.cache_dir);
+                self.keeper.restart(&mut next, &self.root, Duration::ZERO)?
+            }
+        };
+        if let Some(server) = self.keeper.keep_running(&mut next, &self.root, server)? {
+            server.stop();
+        }
+        // A server with a thread that hangs may live on, and keep its copy of the lock.
+        self.roster.resign(Role::Leader);
+        Ok(())
+    }
+}

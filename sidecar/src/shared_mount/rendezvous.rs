@@ -1,0 +1,184 @@
+//! How a run finds the mount of another, or earns the right to make one.
+//!
+//! The members of a mount share one listening socket, whose abstract name comes from the user and the source.
+//! Only one run can bind that name, so runs that start together agree on who mounts. The others wait in the
+//! socket's queue, and try again if it closes.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use foreread_host::mount_table::MountTable;
+use foreread_host::paths::shown;
+use rustix::process::{getegid, geteuid, getgroups};
+
+use super::anchor::can_copy_mounts;
+use super::reply;
+use super::roster::Role;
+use super::share::Share;
+use crate::settings::Launch;
+
+/// How many mounts of one source, with settings that do not agree, can be found.
+const SLOTS: u32 = 16;
+/// Each round is lost to another run that got further.
+const MAX_ROUNDS: u32 = 1000;
+/// How long another run may take to mount or to unmount.
+const MOUNT_PATIENCE: Duration = Duration::from_secs(60);
+const JOINER_PATIENCE: Duration = Duration::from_secs(10);
+
+pub enum Outcome {
+    Joined(Box<Share>),
+    /// There is no mount to join. With a listener, later runs will wait for this one's.
+    First(Option<UnixListener>),
+}
+
+pub fn meet(wanted: &Launch) -> anyhow::Result<Outcome> {
+    let (source, mounts) = (&wanted.config.source, MountTable::read()?);
+    let Some(holder) = mounts.holding(source) else { return Ok(Outcome::First(None)) };
+    let candidates = source.ancestors().take_while(|dir| dir.starts_with(&holder.point));
+    let mut addresses = Vec::new();
+    for dir in candidates {
+        let Ok(name) = name_for(dir, &holder.flags) else { continue };
+        for slot in 0..SLOTS {
+            addresses.push((dir, SocketAddr::from_abstract_name(format!("{name}/{slot}"))?));
+        }
+    }
+    for _ in 0..MAX_ROUNDS {
+        if let Some(outcome) = try_each(&addresses, wanted) {
+            return Ok(outcome);
+        }
+    }
+    Ok(Outcome::First(None))
+}
+
+/// Returns `None` if another run was quicker.
+fn try_each(addresses: &[(&Path, SocketAddr)], wanted: &Launch) -> Option<Outcome> {
+    let (mut vacant, mut obstacle) = (None, None);
+    for (dir, address) in addresses {
+        let Ok(socket) = UnixStream::connect_addr(address) else {
+            vacant = vacant.or(Some(address).filter(|_| *dir == wanted.config.source));
+            continue;
+        };
+        match join(&socket, wanted) {
+            Ok(share) => return Some(Outcome::Joined(Box::new(share?))),
+            Err(cause) => obstacle = Some((dir, cause)),
+        }
+    }
+    let listener = match vacant.map(listen).transpose() {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => {
+            // Its owner may be between `bind` and `listen`.
+            std::thread::sleep(Duration::from_millis(5));
+            return None;
+        }
+        bound => bound.ok().flatten(),
+    };
+    if let Some((dir, cause)) = obstacle {
+        tracing::warn!(
+            "another run has a mount of {}, but {cause:#}; this run gets its own, so the two must not share a \
+             mapped file, such as an LMDB or an SQLite database in WAL mode",
+            shown(dir)
+        );
+    }
+    Some(Outcome::First(listener))
+}
+
+fn listen(address: &SocketAddr) -> io::Result<UnixListener> {
+    let listener = UnixListener::bind_addr(address)?;
+    // Every member wakes for a connection, and only one gets it.
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Runs get the same name only if one's server can stand in for the other's.
+fn name_for(source: &Path, flags: &str) -> io::Result<String> {
+    let directory = rustix::fs::stat(source)?;
+    // The descriptors that members hand on have no stable format.
+    let program = (env!("CARGO_PKG_VERSION"), std::fs::metadata("/proc/self/exe")?.len());
+    let mut groups: Vec<_> = getgroups()?.into_iter().chain([getegid()]).map(|gid| gid.as_raw()).collect();
+    groups.sort_unstable();
+    groups.dedup();
+    let mounts = (!can_copy_mounts()).then(|| namespace("self", "mnt")).transpose()?;
+    let namespaces = (namespace("self", "user")?, namespace("self", "pid")?, mounts);
+    let all = (source, directory.st_dev, directory.st_ino, flags, program, getegid(), groups, namespaces);
+    let hash = xxhash_rust::xxh3::xxh3_128(format!("{all:?}").as_bytes());
+    Ok(format!("foreread/{}/{hash:032x}", geteuid().as_raw()))
+}
+
+fn namespace(process: &str, kind: &str) -> io::Result<u64> {
+    Ok(std::fs::metadata(format!("/proc/{process}/ns/{kind}"))?.ino())
+}
+
+/// The pid is 0 for a peer outside this pid namespace, which rustix cannot express.
+fn peer_of(socket: &UnixStream) -> io::Result<libc::ucred> {
+    let (mut peer, mut size) =
+        (libc::ucred { pid: 0, uid: 0, gid: 0 }, size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the call writes no more than `size` bytes.
+    match unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut size,
+        )
+    } {
+        -1 => Err(io::Error::last_os_error()),
+        _ => Ok(peer),
+    }
+}
+
+/// Anyone on the network namespace can bind or reach an abstract name, even the root of a container.
+fn check_peer(socket: &UnixStream) -> anyhow::Result<()> {
+    let peer = peer_of(socket)?;
+    let pid = peer.pid.to_string();
+    let is_shared =
+        |kind| namespace(&pid, kind).ok().is_some_and(|its| namespace("self", kind).ok() == Some(its));
+    ensure!(
+        peer.uid == geteuid().as_raw() && is_shared("user") && is_shared("pid"),
+        "it is another user's or container's"
+    );
+    Ok(())
+}
+
+/// Returns `None` if the mount has ended.
+fn join(socket: &UnixStream, wanted: &Launch) -> anyhow::Result<Option<Share>> {
+    ensure!(peer_of(socket)?.uid == geteuid().as_raw(), "it is another user's");
+    socket.set_read_timeout(Some(MOUNT_PATIENCE))?;
+    let Some(mut answer) = reply::receive(socket)? else { return Ok(None) };
+    let member = UnixStream::from(answer.pop().context("its answer is cut short")?);
+    member.set_read_timeout(Some(MOUNT_PATIENCE))?;
+    check_peer(&member)?;
+    let Some(share) = Share::receive(&member)? else { return Ok(None) };
+    share.roster.assume(Role::Member)?;
+    if share.handover.is_unmounted() {
+        return Ok(None);
+    }
+    share.check_suits(wanted)?;
+    share.roster.mark_shared()?;
+    Ok(Some(share))
+}
+
+/// Gives a share to a run that waits for one. It returns once that run is a member too, so the mount cannot end
+/// in between.
+pub fn admit(share: &Share) {
+    let Some(Ok((socket, _))) = share.listener.as_ref().map(UnixListener::accept) else { return };
+    let hand_over = || {
+        check_peer(&socket)?;
+        // The peer of a connection is whoever bound the name, which may have ended. That of a pair is this process.
+        let (mut ours, theirs) = UnixStream::pair()?;
+        reply::grant(&socket, &[theirs.as_fd()])?;
+        drop(theirs);
+        share.send(&ours)?;
+        ours.set_read_timeout(Some(JOINER_PATIENCE))?;
+        let _ = ours.read(&mut [0]);
+        Ok(())
+    };
+    if let Err(error) = hand_over() {
+        reply::refuse(&socket, &error);
+    }
+}

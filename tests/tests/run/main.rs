@@ -1,0 +1,8 @@
+//! `foreread run` does a job no harm, and a user's runs share one mount and one budget.
+
+mod budget;
+mod job;
+mod lifetime;
+mod sharing;
+mod signals;
+mod view;
