@@ -4,7 +4,7 @@
 //! once after an answer, and at [`Step::wake_at`]. It then carries out the step, with no need to hold the driver.
 
 use crate::budget::{self, Available};
-use crate::{Action, Answer, Engine, EpochReport, FileId, Learned, Settings, Task, Time};
+use crate::{Action, Answer, Engine, EpochReport, Extent, FileId, Learned, Settings, Task, Time};
 
 pub struct Driver {
     engine: Engine,
@@ -19,6 +19,8 @@ pub struct Driver {
 pub struct Step {
     /// These come first, as the actions may need their room.
     pub evictions: Vec<FileId>,
+    /// Ranges to drop from RAM and from the kernel's page cache. What the disk has of them stays.
+    pub released: Vec<Extent>,
     /// The most urgent first. Each is answered by one [`Engine::finished`].
     pub actions: Vec<Action>,
     /// One for each idle searcher at most. Each is answered by one [`Driver::answer`].
@@ -72,6 +74,7 @@ impl Driver {
             actions,
             tasks,
             evictions: engine.take_evictions(),
+            released: engine.take_released(),
             learned: engine.take_learned(false),
             finished_epochs: engine.take_finished_epochs(),
             wake_at: engine.next_wake(),

@@ -3,6 +3,7 @@
 //! Within [`crate::PLAN_INTERVAL`] of any news, and at [`Engine::next_wake`], the caller drains `next_action`,
 //! `next_task` (while it has an idle core) and `take_evictions`. [`crate::Driver`] does that.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::catalog::{IndicesHint, keep_latest};
@@ -13,8 +14,8 @@ use crate::tree::Tree;
 use crate::usage::{Close, Meter};
 use crate::world::World;
 use crate::{
-    Action, Answer, EpochReport, Event, FileId, Forecast, Hint, Learned, Outcome, Placement, PlanReport,
-    Served, Settings, Task, Time, Usage, UserId,
+    Action, Answer, Arrival, EpochReport, Event, Extent, FileId, Hint, Learned, Outcome, Placement,
+    PlanReport, Served, Settings, Task, Tier, Time, Usage, UserId,
 };
 
 pub struct Engine {
@@ -54,6 +55,9 @@ impl Engine {
                 let open = Open { file, thread: reader.thread, served, waited };
                 let is_named = world.tree.parent(file).is_some();
                 let owner = if is_named { streams.open(world, reader.user, &open) } else { NOBODY };
+                if let Some(stream) = streams.by_owner(owner) {
+                    stream.opened(world, file);
+                }
                 world.store.opened(file, owner);
                 meter.opened(world.now, &open, world.tree.size(file), streams.cause_of(world, owner, waited));
                 if served == Served::Miss {
@@ -63,12 +67,20 @@ impl Engine {
             Event::Close { file, reader, waited, bytes_read } => {
                 world.store.closed(file);
                 let owner = world.store.owner(file);
-                if let Some(stream) = streams.all.iter_mut().find(|stream| stream.owner == owner) {
-                    stream.close(world, file, waited);
+                if let Some(stream) = streams.by_owner(owner) {
+                    stream.close(world, file, waited, bytes_read);
                 }
                 let close =
                     Close { file, thread: reader.thread, waited, size: world.tree.size(file), bytes_read };
                 meter.closed(world.now, &close, streams.cause_of(world, owner, waited));
+            }
+            Event::Missed { extent, reader, waited } => {
+                streams.missed(world, extent, reader, waited);
+                world.fetches.note_miss();
+            }
+            Event::Forecast { user, ref forecast } => {
+                meter.forecast(forecast);
+                streams.forecast(world, user, forecast);
             }
             Event::Listed { dir, reader } if world.tree.kind(dir).is_some() => {
                 world.catalog.walked.insert(dir);
@@ -91,11 +103,9 @@ impl Engine {
         }
     }
 
-    /// Takes the next part of an order from a scout of `user`'s.
-    pub fn forecast(&mut self, now: Time, user: UserId, forecast: &Forecast) {
-        self.set_time(now);
-        self.meter.forecast(forecast);
-        self.streams.forecast(&mut self.world, user, forecast);
+    /// What has become of the urgent ranges in a scout's order, as of the last plan.
+    pub fn arrival(&self, user: UserId, id: u64) -> Arrival {
+        self.streams.arrival(&self.world, user, id)
     }
 
     fn hint(&mut self, user: UserId, hint: &Hint) {
@@ -110,6 +120,13 @@ impl Engine {
                     Hint::List(_) => known.hint_list(world, files.clone()),
                     _ => known.hint_order(world, files.clone()),
                 });
+            }
+            Hint::Ranges(ranges) => {
+                let Some(first) = ranges.iter().find(|range| world.tree.parent(range.file).is_some()) else {
+                    return;
+                };
+                let stream = streams.for_file(world, user, first.file);
+                return stream.tell(world, |known, world| known.hint_ranges(world, ranges));
             }
             Hint::Seed(seed) => keep_latest(&mut world.catalog.seeds, (user, *seed)),
             Hint::Indices { len, indices } => {
@@ -151,6 +168,16 @@ impl Engine {
             (Action::Revalidate { file, vouched, .. }, Outcome::Done { .. }) => {
                 world.store.mark_checked(file, now, vouched);
             }
+            (Action::FetchRange { extent, tier, ahead, .. }, _) => {
+                if ahead {
+                    world.store.end_fetch(extent, matches!(outcome, Outcome::Done { .. } | Outcome::Skipped));
+                }
+                // The copy may have been evicted meanwhile, and this fetch have begun another.
+                if tier == Tier::Disk && !world.store.holds(extent.file) {
+                    world.store.evict(extent.file);
+                }
+                self.prefetched += u64::from(matches!(outcome, Outcome::Done { bytes: 1.., .. }));
+            }
             (Action::ReadManifest { file, user }, _) => {
                 world.catalog.finished(file, user);
             }
@@ -175,6 +202,12 @@ impl Engine {
         self.world.store.place_on_disk(now, file, bytes, pin)
     }
 
+    /// Finds room in a large file's sparse copy for bytes that a reader's miss has brought: on disk or nowhere.
+    pub fn place_range(&mut self, now: Time, extent: Extent) -> Placement {
+        self.set_time(now);
+        self.world.store.place_range(extent, self.world.tree.size(extent.file))
+    }
+
     /// Pins or unpins a file that is on disk.
     pub fn set_pinned(&mut self, file: FileId, pinned: bool) {
         self.world.store.set_pinned(file, pinned);
@@ -185,6 +218,11 @@ impl Engine {
         self.world.store.restore(file, bytes, pinned);
     }
 
+    /// A sparse copy with these ranges of the file is on disk from an earlier run.
+    pub fn restore_ranges(&mut self, file: FileId, ranges: &[Range<u64>]) {
+        self.world.store.restore_ranges(file, ranges, self.world.tree.size(file));
+    }
+
     /// The caller no longer holds the file: it changed, was damaged, or could not be stored.
     pub fn dropped(&mut self, file: FileId) {
         self.world.store.forget(file);
@@ -193,6 +231,11 @@ impl Engine {
     /// Files to evict now, such as those of the RAM window that have been read.
     pub fn take_evictions(&mut self) -> Vec<FileId> {
         self.world.store.take_evictions()
+    }
+
+    /// Ranges to drop from RAM now.
+    pub fn take_released(&mut self) -> Vec<Extent> {
+        self.world.store.take_released()
     }
 
     pub fn next_task(&mut self, now: Time) -> Option<Task> {
@@ -213,16 +256,18 @@ impl Engine {
     }
 
     pub fn report(&self, _now: Time) -> PlanReport {
-        let world = &self.world;
+        let (world, records) = (&self.world, self.streams.records());
         PlanReport {
             streams: self.streams.all.iter().filter_map(|stream| stream.status(world).report()).collect(),
             notes: world.catalog.notes(&world.tree, |known| self.streams.might_need(world, known)),
             disk_bytes: world.store.disk_bytes,
-            memory_bytes: world.store.memory_bytes,
+            memory_bytes: world.store.memory_bytes(),
             pinned_bytes: world.store.pinned_bytes,
             fetches_in_flight: world.fetches.count(),
             prefetched: self.prefetched,
             wasted: world.store.wasted,
+            records: records.opens,
+            record_hits: records.hits,
         }
     }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::index::{Manifest, PassedOver};
+use crate::{Extent, Forecast};
 
 /// Time since the mount, or the replay, began. It never goes back.
 pub type Time = Duration;
@@ -63,6 +64,8 @@ pub enum Hint {
     List(Vec<FileId>),
     /// The files that are about to be opened, in order. They may repeat.
     Order(Vec<FileId>),
+    /// The ranges that are about to be read, in order. A length of 0 stands for a whole file.
+    Ranges(Vec<Extent>),
     /// A sampler's next epoch, as indices into a list of `len` files that the opens must identify.
     Indices { len: Option<u32>, indices: Vec<u32> },
 }
@@ -110,6 +113,12 @@ pub enum Event {
         waited: Duration,
         bytes_read: Option<u64>,
     },
+    /// A read of a large file waited for the source.
+    Missed {
+        extent: Extent,
+        reader: Reader,
+        waited: Duration,
+    },
     /// The answer to [`crate::Action::ReadManifest`].
     Manifest {
         file: FileId,
@@ -118,5 +127,9 @@ pub enum Event {
     Hint {
         user: UserId,
         hint: Hint,
+    },
+    Forecast {
+        user: UserId,
+        forecast: Box<Forecast>,
     },
 }

@@ -10,7 +10,7 @@ use hashbrown::HashMap;
 
 use crate::depth::Depth;
 use crate::store::MAX_WINDOW_FILE;
-use crate::{Action, FileId, Outcome, Time};
+use crate::{Action, Extent, FileId, Outcome, Time};
 
 /// The limit does not sink below this, which keeps a full link busy.
 const MIN_LIMIT: f64 = 16.0;
@@ -29,7 +29,7 @@ struct Flight {
 }
 
 pub struct Fetches {
-    in_flight: HashMap<(FileId, bool), Flight>,
+    in_flight: HashMap<Key, Flight>,
     max: u32,
     depth: Depth,
     limit: f64,
@@ -41,11 +41,23 @@ pub struct Fetches {
     paused_until: Option<Time>,
 }
 
-/// A manifest may be fetched and parsed at the same time.
-fn key(action: Action) -> (FileId, bool) {
+/// No two actions in flight have the same.
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    File(FileId),
+    /// A manifest may be fetched and parsed at the same time.
+    Content(FileId),
+    Range {
+        extent: Extent,
+        ahead: bool,
+    },
+}
+
+fn key(action: Action) -> Key {
     match action {
-        Action::Fetch { file, .. } | Action::Revalidate { file, .. } => (file, true),
-        Action::List { dir: id, .. } | Action::ReadManifest { file: id, .. } => (id, false),
+        Action::Fetch { file, .. } | Action::Revalidate { file, .. } => Key::File(file),
+        Action::List { dir: id, .. } | Action::ReadManifest { file: id, .. } => Key::Content(id),
+        Action::FetchRange { extent, ahead, .. } => Key::Range { extent, ahead },
     }
 }
 
@@ -91,11 +103,11 @@ impl Fetches {
     }
 
     pub fn is_fetching(&self, file: FileId) -> bool {
-        self.in_flight.contains_key(&(file, true))
+        self.in_flight.contains_key(&Key::File(file))
     }
 
     pub fn is_fetching_vouched(&self, file: FileId) -> bool {
-        self.in_flight.get(&(file, true)).is_some_and(|flight| flight.is_vouched_fetch)
+        self.in_flight.get(&Key::File(file)).is_some_and(|flight| flight.is_vouched_fetch)
     }
 
     pub fn is_in_flight(&self, action: Action) -> bool {
@@ -118,7 +130,12 @@ impl Fetches {
             Outcome::Done { bytes, took } => {
                 self.backoff = Duration::ZERO;
                 // The time of a listing or of a large file says more of its size than of the source.
-                if matches!(action, Action::Fetch { .. }) && bytes <= MAX_WINDOW_FILE {
+                let is_telling = match action {
+                    Action::Fetch { .. } => bytes <= MAX_WINDOW_FILE,
+                    Action::FetchRange { ahead, .. } => ahead && bytes > 0,
+                    _ => false,
+                };
+                if is_telling {
                     self.depth.finished(now, took);
                     self.adapt(took.as_secs_f64());
                 }

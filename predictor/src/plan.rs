@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{FileId, UserId};
+use crate::{Extent, FileId, UserId};
 
 /// The plan is drawn up at most this often, so that a request does not also pay for waking a thread. Only the
 /// answer of a search does not wait.
@@ -16,12 +16,29 @@ pub const PLAN_INTERVAL: Duration = Duration::from_millis(1);
 pub enum Action {
     /// Open the file as `user`, ask [`crate::Engine::place`] where it goes, and read it there.
     Fetch { file: FileId, user: UserId, vouched: bool },
-    /// Check that a held file has not changed, so that its next open need not.
+    /// Bring whole pages, within one [`crate::PIECE`], from the file's sparse copy or else from the source. With
+    /// [`Tier::Disk`], that copy has room for them. With `ahead`, a reader is about to want them, so they also stay in
+    /// RAM, or in the kernel's page cache, until [`crate::Step::released`] names them.
+    FetchRange { extent: Extent, user: UserId, tier: Tier, ahead: bool },
+    /// Check that a file has not changed, so that its next open need not.
     Revalidate { file: FileId, user: UserId, vouched: bool },
     /// List the directory, and tell [`crate::Event::Listing`].
     List { dir: FileId, user: UserId },
     /// Parse the file with [`crate::index::Manifest::parse`], and tell [`crate::Event::Manifest`].
     ReadManifest { file: FileId, user: UserId },
+}
+
+impl Action {
+    /// The file or directory that it is about, and as whom.
+    pub fn target(&self) -> (FileId, UserId) {
+        match *self {
+            Action::Fetch { file, user, .. }
+            | Action::FetchRange { extent: Extent { file, .. }, user, .. }
+            | Action::Revalidate { file, user, .. }
+            | Action::List { dir: file, user }
+            | Action::ReadManifest { file, user } => (file, user),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

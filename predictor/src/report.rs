@@ -18,6 +18,7 @@ pub struct EpochReport {
     /// Counted from 1, as this mount saw them.
     pub number: u32,
     pub elapsed: Duration,
+    /// Of a stream that reads records, its samples.
     pub opens: u64,
     pub hits: u64,
     pub predicted: u64,
@@ -38,11 +39,13 @@ pub struct StreamReport {
     pub locked_at: Option<Time>,
     /// How many opens the stream had made by then, a scan that came before aside.
     pub locked_after_opens: Option<u64>,
+    /// Its samples are ranges inside files, and the counts here are of those.
+    pub reads_records: bool,
     pub files: u64,
     pub epoch: EpochReport,
     /// Of this epoch, from 0 to 1.
     pub progress: Option<f64>,
-    /// Files held or in flight ahead of the readers.
+    /// Files and ranges held or in flight ahead of the readers.
     pub lookahead: u32,
     pub bottleneck: Option<Bottleneck>,
 }
@@ -59,6 +62,9 @@ pub struct PlanReport {
     pub prefetched: u64,
     /// Prefetched, and evicted unread.
     pub wasted: u64,
+    /// Samples that were read as ranges since the engine began, and those of them that no read waited for.
+    pub records: u64,
+    pub record_hits: u64,
 }
 
 /// An order or a seed worth keeping for a later run. `value` begins with its format version, and holds no

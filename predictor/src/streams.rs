@@ -7,7 +7,7 @@ use crate::catalog::ManifestFile;
 use crate::store::{NOBODY, Owner};
 use crate::stream::{Affinity, Open, Stream};
 use crate::world::World;
-use crate::{Action, Bottleneck, FileId, Forecast, Task, Time, UserId};
+use crate::{Action, Arrival, Bottleneck, Extent, FileId, Forecast, Reader, StreamUsage, Task, Time, UserId};
 
 const MAX_STREAMS: usize = 64;
 /// A training and a validation loader on each rank of a large node, with room for those that have ended.
@@ -29,6 +29,8 @@ const MANIFEST_OPENS: u64 = 8;
 pub struct Streams {
     pub all: Vec<Stream>,
     last_id: u64,
+    /// The records of streams that are gone.
+    former_records: StreamUsage,
 }
 
 impl Streams {
@@ -85,7 +87,7 @@ impl Streams {
             return stream.tell(world, |known, world| known.forecast(world, forecast, now));
         }
         let since = world.scouts.remove(user, id).unwrap_or(now);
-        let Some(&first) = forecast.files.iter().find(|&&file| world.tree.parent(file).is_some()) else {
+        let Some(first) = forecast.files().find(|&file| world.tree.parent(file).is_some()) else {
             let trouble = forecast.end.and_then(|end| end.trouble());
             if forecast.end.is_none() || trouble.is_some() {
                 world.scouts.add(user, id, if trouble.is_some() { now } else { since }, trouble);
@@ -100,7 +102,7 @@ impl Streams {
             self.of_user(user).for_each(|stream| stream.recogniser.scouted.remove(idlest, &mut world.store));
         }
         let keeper = self.for_file(world, user, first);
-        keeper.recogniser.widen(world, &forecast.files);
+        keeper.recogniser.widen(world, forecast.files());
         let keeper = keeper.id;
         if let Some(i) = self.all.iter().position(|stream| stream.id == keeper) {
             self.merge_into(world, i, first);
@@ -110,8 +112,44 @@ impl Streams {
         }
     }
 
+    pub fn arrival(&self, world: &World, user: UserId, id: u64) -> Arrival {
+        let mut own = self.all.iter().filter(|stream| stream.user == user);
+        own.find_map(|stream| stream.recogniser.scouted.arrival(id, &world.store)).unwrap_or(Arrival::Arrived)
+    }
+
+    /// A miss goes to the stream whose order names ranges in its file, or else to the one that opened it.
+    pub fn missed(&mut self, world: &mut World, extent: Extent, reader: Reader, waited: Duration) {
+        let file = extent.file;
+        if world.tree.parent(file).is_none() {
+            return;
+        }
+        let own = || self.all.iter().enumerate().filter(|(_, stream)| stream.user == reader.user);
+        let by_order = own().find(|(_, stream)| stream.recogniser.scouted.expects_ranges_of(file, world.now));
+        let known = by_order.or_else(|| own().find(|(_, stream)| stream.owner == world.store.owner(file)));
+        let stream = match known.map(|(i, _)| i) {
+            Some(i) => &mut self.all[i],
+            None => self.for_file(world, reader.user, file),
+        };
+        stream.missed(world, extent, reader.thread, waited);
+    }
+
+    pub fn records(&self) -> StreamUsage {
+        let mut all = self.former_records.clone();
+        self.all.iter().for_each(|stream| all.add_up(&stream.recogniser.scouted.records.usage()));
+        all
+    }
+
+    pub fn by_owner(&mut self, owner: Owner) -> Option<&mut Stream> {
+        self.all.iter_mut().find(|stream| stream.owner == owner)
+    }
+
     /// Gives the open to its stream, and returns that stream's account.
     pub fn open(&mut self, world: &mut World, user: UserId, open: &Open) -> Owner {
+        for stream in self.of_user(user) {
+            if stream.open_for_ranges(world, open.file) {
+                return stream.owner;
+            }
+        }
         let surest = self.surest(world, user, open.file, open.thread);
         for stream in self.of_user(user).filter(|stream| !stream.parked) {
             if stream.open_again(world, open, surest.map(|(affinity, _)| affinity)) {
@@ -175,6 +213,7 @@ impl Streams {
         let mut stream = self.all.remove(i);
         stream.park(&mut world.store);
         world.store.disown(stream.owner);
+        self.former_records.add_up(&stream.recogniser.scouted.records.usage());
         stream
     }
 

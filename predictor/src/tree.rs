@@ -193,13 +193,16 @@ impl std::ops::Deref for Tree {
 }
 
 impl Tree {
+    /// A name that would put a directory within itself is ignored.
     pub fn apply(&mut self, event: &Event) {
         match event {
-            Event::Named { id, parent, name, kind } => {
+            Event::Named { id, parent, name, kind } if !self.ancestry(*parent).any(|above| above == *id) => {
                 self.names.insert(*id, *parent, name, *kind);
             }
             Event::Listing { dir, entries } => {
-                let kept = entries.iter().filter(|e| self.names.insert(e.id, *dir, &e.name, e.kind));
+                let above: Vec<FileId> = self.ancestry(*dir).collect();
+                let below = entries.iter().filter(|entry| !above.contains(&entry.id));
+                let kept = below.filter(|e| self.names.insert(e.id, *dir, &e.name, e.kind));
                 self.listings.insert(*dir, kept.map(|entry| entry.id).collect());
             }
             Event::Removed { id } => {

@@ -48,7 +48,9 @@ impl World {
     }
 
     pub fn needs_fetch(&self, file: FileId) -> bool {
-        !self.store.holds(file) && !self.fetches.is_fetching(file) && self.tree.kind(file) == Some(Kind::File)
+        !self.store.holds_whole(file)
+            && !self.fetches.is_fetching(file)
+            && self.tree.kind(file) == Some(Kind::File)
     }
 
     /// Whether the file is held, and its check has used up more than `share` of the time that it holds for. A file

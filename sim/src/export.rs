@@ -4,7 +4,7 @@ use std::io::{self, Read, Write};
 use std::time::{Duration, SystemTime};
 
 use foreread_predictor::tree::Tree;
-use foreread_predictor::{Event, FileId, Hint, Served, Time};
+use foreread_predictor::{Event, Extent, FileId, Hint, Served, Time};
 use foreread_proto::text::printable;
 use foreread_proto::trace::{Reader, Record};
 use foreread_proto::units::{format_count, format_duration, format_size};
@@ -25,6 +25,10 @@ fn served_name(served: Served) -> &'static str {
 
 fn path(tree: &Tree, id: FileId) -> String {
     tree.path(id).map_or_else(|| format!("(unnamed {})", id.0), |path| printable(&path))
+}
+
+fn extent_as_json(tree: &Tree, extent: &Extent) -> Value {
+    json!({"path": path(tree, extent.file), "offset": extent.offset, "length": extent.len})
 }
 
 pub fn write_summary(out: &mut dyn Write, recording: &Recording) -> io::Result<()> {
@@ -157,6 +161,13 @@ fn record_as_json(tree: &mut Tree, at: Time, record: &Record) -> Value {
         &Record::Restored { file, bytes, pinned } => {
             json!({"record": "restored", "path": path(tree, file), "bytes": bytes, "pinned": pinned})
         }
+        Record::FetchedRange { extent, took } => {
+            json!({"record": "fetched range", "range": extent_as_json(tree, extent), "seconds": took.as_secs_f64()})
+        }
+        Record::RestoredRanges { file, ranges } => {
+            let ranges = ranges.iter().map(|range| extent_as_json(tree, &Extent::new(*file, range.clone())));
+            json!({"record": "restored ranges", "ranges": ranges.collect::<Vec<_>>()})
+        }
         Record::Learned(learned) => json!({"record": "learned", "bytes": learned.value.len()}),
         Record::Missing { thread } => json!({"record": "missing", "thread": thread}),
         Record::Skipped { file, skips } => {
@@ -199,7 +210,25 @@ fn event_as_json(tree: &Tree, event: &Event) -> Value {
         Event::Manifest { file, content: Err(why) } => {
             json!({"record": "manifest", "path": path(file), "passed_over": printable(why.0.as_bytes())})
         }
+        Event::Missed { extent, reader, waited } => json!({
+            "record": "missed", "range": extent_as_json(tree, extent), "thread": reader.thread,
+            "waited_seconds": waited.as_secs_f64(),
+        }),
+        Event::Forecast { forecast, .. } => {
+            let reads = forecast.reads.iter().map(|read| {
+                json!({"sample": read.sample, "range": extent_as_json(tree, &read.extent), "urgent": read.is_urgent})
+            });
+            json!({
+                "record": "forecast", "order": forecast.id, "spread": forecast.spread, "length": forecast.length,
+                "done": forecast.done, "resumed": forecast.is_resumed, "end": forecast.end.map(|end| end.code()),
+                "reads": reads.collect::<Vec<_>>(),
+            })
+        }
         Event::Hint { hint, .. } => match hint {
+            Hint::Ranges(ranges) => {
+                let ranges = ranges.iter().map(|range| extent_as_json(tree, range));
+                json!({"record": "hint", "ranges": ranges.collect::<Vec<_>>()})
+            }
             Hint::Seed(seed) => json!({"record": "hint", "seed": seed}),
             Hint::List(files) => {
                 json!({"record": "hint", "list": files.iter().map(path).collect::<Vec<_>>()})

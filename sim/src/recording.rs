@@ -170,6 +170,7 @@ impl Recording {
                 self.tree.apply(&Event::Size { file, bytes });
                 self.warm_start.files.push((file, bytes, pinned));
             }
+            Record::FetchedRange { .. } | Record::RestoredRanges { .. } => {}
             Record::Learned(learned) => self.warm_start.learned.push(learned),
             Record::Missing { thread } => {
                 let count = pending.probes.entry(thread).or_default();

@@ -1,9 +1,11 @@
 //! The queue that carries news to the predictor, so that no request waits for its thinking.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
 
 use foreread_fuse_shim::{Call, Result};
-use foreread_predictor::{Action, Answer, Event, FileId, Forecast, Outcome, PLAN_INTERVAL, Time, UserId};
+use foreread_predictor::{Action, Answer, Arrival, Event, FileId, Outcome, PLAN_INTERVAL, Time, UserId};
 use foreread_proto::trace::Record;
 use parking_lot::{Condvar, Mutex};
 
@@ -14,6 +16,16 @@ use crate::lock_times::timed;
 const MAX_MESSAGES: usize = 1 << 16;
 /// With room for this many, a sender seldom allocates under the lock.
 const USUAL_BATCH: usize = 64;
+/// A scout goes on after this long, whatever has become of its ranges.
+const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
+
+/// A scout that waits for the urgent ranges of its order.
+pub struct Waiter {
+    pub user: UserId,
+    pub order: u64,
+    pub until: Time,
+    pub answer: SyncSender<Arrival>,
+}
 
 /// Why a file is fetched.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,8 +48,7 @@ pub enum Message {
     Finished(Action, Outcome),
     /// The end of a slice of a search.
     Answer(Box<Answer>),
-    /// What a user's scout expects its job to read.
-    Forecast(UserId, Box<Forecast>),
+    Awaited(Waiter),
     /// The budgets may have changed.
     Wake,
 }
@@ -99,6 +110,17 @@ impl Events {
         if self.is_traced {
             self.send(Message::Record(record));
         }
+    }
+
+    pub fn await_arrival(&self, user: UserId, order: u64) -> Arrival {
+        let (answer, answered) = sync_channel(1);
+        self.send(Message::Awaited(Waiter {
+            user,
+            order,
+            until: self.clock.now() + ARRIVAL_PATIENCE,
+            answer,
+        }));
+        answered.recv_timeout(ARRIVAL_PATIENCE).unwrap_or(Arrival::Pending)
     }
 
     /// Holds back a request while the predictor is far behind.

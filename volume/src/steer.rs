@@ -94,7 +94,17 @@ pub enum PathHint {
     Seed(u64),
     List(Vec<PathBuf>),
     Order(Vec<PathBuf>),
+    Ranges { paths: Vec<PathBuf>, ranges: Vec<PathRange> },
     Indices { len: Option<u32>, indices: Vec<u32> },
+}
+
+/// A range of one of a hint's paths. A length of 0 stands for the whole file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathRange {
+    /// The path's index.
+    pub path: u32,
+    pub offset: u64,
+    pub length: u64,
 }
 
 /// The process at the other end of the control socket. The source is read with its rights.

@@ -5,10 +5,15 @@
 //! it read last, whose next use is the furthest off, so its set on disk stays put and the rest of its dataset
 //! passes through the window. Streams take room from one another only until they hold the same amount.
 
+mod pages;
 mod queue;
+mod ranges;
 
 use std::time::Duration;
 
+use hashbrown::{HashMap, HashSet};
+
+use self::pages::Pages;
 use self::queue::{End, Entry, NIL, Queue, memory_cost};
 use crate::preload::preload;
 use crate::tree::MAX_IDS;
@@ -65,11 +70,15 @@ pub struct Store {
     free_slots: Vec<u32>,
     accounts: Vec<Account>,
     window: Queue,
+    /// They share the RAM with the window's files.
+    pages: Pages,
+    /// What each sparse copy has room for.
+    segments: HashMap<FileId, HashSet<u64>>,
     disk_budget: u64,
     memory_budget: u64,
     evictions: Vec<FileId>,
     pub disk_bytes: u64,
-    pub memory_bytes: u64,
+    window_bytes: u64,
     pub pinned_bytes: u64,
     pub wasted: u64,
 }
@@ -95,6 +104,10 @@ impl Store {
         self.files.get(file.index()).copied().unwrap_or(UNKNOWN)
     }
 
+    pub fn memory_bytes(&self) -> u64 {
+        self.window_bytes + self.pages.bytes()
+    }
+
     pub fn preload(&self, file: FileId) {
         preload(&self.files, file.index());
     }
@@ -116,6 +129,15 @@ impl Store {
     pub fn is_older(&self, file: FileId, now: Time, age: Option<Duration>) -> bool {
         let is_old = |checked: u32| age.is_some_and(|age| checked.saturating_add(stamp(age)) <= stamp(now));
         self.entry(file).is_some_and(|entry| entry.checked == 0 || is_old(entry.checked))
+    }
+
+    pub fn is_open(&self, file: FileId) -> bool {
+        self.state(file).handles > 0
+    }
+
+    /// Whether it is held, and neither claimed nor pinned.
+    pub fn is_evictable(&self, file: FileId) -> bool {
+        self.entry(file).is_some_and(|entry| entry.queued)
     }
 
     pub fn is_vouched(&self, file: FileId) -> bool {
@@ -197,7 +219,7 @@ impl Store {
         let Some(&entry) = self.entry(file) else { return };
         let account = &mut self.accounts[usize::from(state.owner)];
         let queue = if entry.tier == Tier::Memory {
-            self.memory_bytes -= entry.cost();
+            self.window_bytes -= entry.cost();
             &mut self.window
         } else {
             self.disk_bytes -= entry.cost();
@@ -214,7 +236,7 @@ impl Store {
         let Some(&entry) = self.entry(file) else { return };
         let account = &mut self.accounts[usize::from(state.owner)];
         let queue = if entry.tier == Tier::Memory {
-            self.memory_bytes += entry.cost();
+            self.window_bytes += entry.cost();
             &mut self.window
         } else {
             self.disk_bytes += entry.cost();
@@ -259,6 +281,13 @@ impl Store {
         }
     }
 
+    /// Charges the file's room, now or once it has any, to `owner`.
+    pub fn assign(&mut self, file: FileId, owner: Owner) {
+        if self.owner(file) != owner {
+            self.update(file, End::Newest, |state, _| state.owner = owner);
+        }
+    }
+
     /// Gives up the unclaimed files of `owner`, which so become the first to go.
     pub fn disown(&mut self, owner: Owner) {
         for file in self.unclaimed(owner) {
@@ -282,6 +311,7 @@ impl Store {
             self.debit(file);
             self.files[file.index()].slot = NIL;
             self.free_slots.push(slot);
+            self.segments.remove(&file);
         }
     }
 
@@ -370,18 +400,29 @@ impl Store {
         givers.max_by_key(|&(i, account)| (i == NOBODY, account.used)).map(|(i, _)| i)
     }
 
-    /// Makes `cost` free on disk, or evicts nothing.
-    fn free_disk(&mut self, owner: Owner, cost: u64, own_too: bool, evict: &mut Victims) -> bool {
-        let level = self.disk_used(owner).saturating_add(cost.saturating_mul(2));
+    /// The room on disk that is free, or that `owner` may take in order to place `cost` more.
+    fn spare_disk(&self, owner: Owner, cost: u64, own_too: bool) -> u64 {
+        let level = self.level(owner, cost);
         let givable = |(i, account): (usize, &Account)| match i as Owner {
             NOBODY => account.unclaimed.cost,
             i if i == owner => account.unclaimed.cost * u64::from(own_too),
             _ => account.unclaimed.cost.min(account.used.saturating_sub(level)),
         };
         let spare: u64 = self.accounts.iter().enumerate().map(givable).sum();
-        if cost > self.disk_budget.saturating_sub(self.disk_bytes - spare) {
+        self.disk_budget.saturating_sub(self.disk_bytes - spare)
+    }
+
+    /// Other streams give `owner` room only while they hold more than this.
+    fn level(&self, owner: Owner, cost: u64) -> u64 {
+        self.disk_used(owner).saturating_add(cost.saturating_mul(2))
+    }
+
+    /// Makes `cost` free on disk, or evicts nothing.
+    fn free_disk(&mut self, owner: Owner, cost: u64, own_too: bool, evict: &mut Victims) -> bool {
+        if cost > self.spare_disk(owner, cost, own_too) {
             return false;
         }
+        let level = self.level(owner, cost);
         while self.disk_bytes + cost > self.disk_budget {
             let giver = self.richest(|i, account| i != owner && account.used > level).unwrap_or(owner);
             let Some(victim) = self.evict_from(Some(giver)) else { break };
@@ -390,13 +431,21 @@ impl Store {
         true
     }
 
+    /// The RAM that nothing claims.
+    fn spare_memory(&self) -> u64 {
+        self.memory_budget.saturating_sub(self.memory_bytes() - self.window.cost - self.pages.idle_bytes())
+    }
+
+    /// Makes `cost` free in RAM, or evicts nothing. Of files and pages, those that have more to spare give way.
     fn free_window(&mut self, cost: u64, evict: &mut Victims) -> bool {
-        if cost > self.memory_budget.saturating_sub(self.memory_bytes - self.window.cost) {
+        if cost > self.spare_memory() {
             return false;
         }
-        while self.memory_bytes + cost > self.memory_budget
-            && let Some(victim) = self.evict_from(None)
-        {
+        while self.memory_bytes() + cost > self.memory_budget {
+            if self.pages.idle_bytes() > self.window.cost && self.pages.evict() {
+                continue;
+            }
+            let Some(victim) = self.evict_from(None) else { break };
             evict.push(victim);
         }
         true
@@ -419,6 +468,12 @@ impl Store {
         Some(file)
     }
 
+    fn shrink_window(&mut self) {
+        let mut evict = Victims::new();
+        self.free_window(0, &mut evict);
+        self.evictions.extend(evict);
+    }
+
     /// Evicts what no longer fits, claimed files last.
     fn shrink(&mut self) {
         while self.disk_bytes > self.disk_budget
@@ -426,14 +481,10 @@ impl Store {
         {
             self.evictions.push(victim);
         }
-        while self.memory_bytes > self.memory_budget
-            && let Some(victim) = self.evict_from(None)
-        {
-            self.evictions.push(victim);
-        }
+        self.shrink_window();
         for slot in 0..self.slab.len() {
             let disk_over = self.disk_bytes > self.disk_budget.max(self.pinned_bytes);
-            let memory_over = self.memory_bytes > self.memory_budget;
+            let memory_over = self.memory_bytes() > self.memory_budget;
             if !disk_over && !memory_over {
                 break;
             }

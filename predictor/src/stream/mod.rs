@@ -17,7 +17,7 @@ use self::status::Status;
 use crate::catalog::keep_latest;
 use crate::store::{Owner, Store};
 use crate::world::World;
-use crate::{Action, FileId, Outcome, Served, Task, Time, UserId};
+use crate::{Action, Extent, FileId, Outcome, Served, Task, Time, UserId};
 
 #[derive(Clone, Copy)]
 pub struct Open {
@@ -129,9 +129,47 @@ impl Stream {
         self.log_epochs(world);
     }
 
-    pub fn close(&mut self, world: &World, file: FileId, waited: Duration) {
+    /// Takes the open if an order names ranges in its file, which is then no sample itself.
+    pub fn open_for_ranges(&mut self, world: &World, file: FileId) -> bool {
+        let scouted = &self.recogniser.scouted;
+        let is_ranged = scouted.expects_ranges_of(file, world.now) && !scouted.expects(file);
+        if is_ranged {
+            self.wake(world.now);
+            self.recogniser.scouted.opened_for_ranges(file, world.now);
+            self.prefetcher.keep_checked(world, file);
+        }
+        is_ranged
+    }
+
+    /// Follows each open that the stream has taken.
+    pub fn opened(&mut self, world: &World, file: FileId) {
+        let large_files = &mut self.prefetcher.large_files;
+        large_files.opened(world, file);
+        if large_files.is_shuffled && large_files.is_bought(file) {
+            self.prefetcher.keep_checked(world, file);
+        }
+    }
+
+    pub fn close(&mut self, world: &World, file: FileId, waited: Duration, bytes_read: Option<u64>) {
         self.last_active = world.now;
-        self.recogniser.close(file, waited);
+        self.prefetcher.large_files.closed(world, file, bytes_read);
+        if !self.recogniser.scouted.expects_ranges_of(file, world.now) {
+            self.recogniser.close(file, waited);
+        }
+    }
+
+    pub fn missed(&mut self, world: &mut World, extent: Extent, thread: u32, waited: Duration) {
+        self.wake(world.now);
+        world.store.assign(extent.file, self.owner);
+        let scouted = &mut self.recogniser.scouted;
+        if scouted.is_sender(thread) {
+            return;
+        }
+        if scouted.expects_ranges_of(extent.file, world.now) && scouted.missed(world, extent, waited) {
+            self.log_epochs(world);
+        } else {
+            self.prefetcher.large_files.missed(world, self.owner, extent, thread, waited);
+        }
     }
 
     fn log_epochs(&mut self, world: &mut World) {

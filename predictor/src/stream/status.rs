@@ -69,6 +69,10 @@ impl<'a> Status<'a> {
         lead.filter(|_| !self.known.scouted.is_believed)
     }
 
+    fn reads_records(&self) -> bool {
+        self.known.scouted.reads_records && self.known.scouted.is_believed
+    }
+
     fn has_order(&self) -> bool {
         self.known.scouted.is_believed || self.reported_pass().is_some()
     }
@@ -79,6 +83,18 @@ impl<'a> Status<'a> {
     }
 
     pub fn bottleneck(&self) -> Option<Bottleneck> {
+        if self.reads_records() && !self.stream.parked {
+            let epoch = self.known.scouted.records.epoch();
+            let is_notable = (epoch.hits as f64) < (1.0 - NOTABLE_STALLS) * epoch.opens as f64;
+            // Records that the plan had claimed came late. The others it had no room for, or heard of too late.
+            let late = epoch.predicted.saturating_sub(epoch.hits);
+            let cause = if late >= epoch.opens - epoch.predicted.min(epoch.opens) {
+                Bottleneck::Bandwidth
+            } else {
+                Bottleneck::OrderUnknown
+            };
+            return is_notable.then_some(cause);
+        }
         match self.has_order() {
             _ if self.stream.parked || self.plan.pace.stalls < NOTABLE_STALLS => None,
             false => Some(Bottleneck::OrderUnknown),
@@ -88,7 +104,12 @@ impl<'a> Status<'a> {
     }
 
     pub fn usage(&self) -> StreamUsage {
-        StreamUsage { id: self.stream.id, ..self.known.journal.usage() }
+        let usage = if self.reads_records() {
+            self.known.scouted.records.usage()
+        } else {
+            self.known.journal.usage()
+        };
+        StreamUsage { id: self.stream.id, ..usage }
     }
 
     pub fn report(&self) -> Option<StreamReport> {
@@ -101,9 +122,13 @@ impl<'a> Status<'a> {
             return None;
         }
         let last_open = self.known.journal.recent.back().map_or(self.world.now, |seen| seen.at);
-        let epoch = EpochReport {
-            number: self.known.journal.epochs_ended + 1,
-            ..self.known.journal.epoch.report(last_open)
+        let epoch = if self.reads_records() {
+            self.known.scouted.records.epoch()
+        } else {
+            EpochReport {
+                number: self.known.journal.epochs_ended + 1,
+                ..self.known.journal.epoch.report(last_open)
+            }
         };
         let len = lead.map(|lead| lead.list.as_ref().map_or(lead.pass.len(), |list| list.len()));
         let len = len
@@ -132,7 +157,7 @@ impl<'a> Status<'a> {
         if has_order && epoch.opens > 0 {
             sentence += &format!("; {:.1}% predicted", 100.0 * epoch.predicted as f64 / epoch.opens as f64);
             // A validation pass in a known order must not speak for the training before it.
-            let all = self.known.journal.usage();
+            let all = self.usage();
             if all.opens > epoch.opens {
                 sentence +=
                     &format!(", {:.1}% over all epochs", 100.0 * all.predicted as f64 / all.opens as f64);
@@ -150,10 +175,11 @@ impl<'a> Status<'a> {
             sentence,
             locked_at: locked.map(|lock| lock.at),
             locked_after_opens: locked.map(|lock| lock.opens),
+            reads_records: self.reads_records(),
             files: len.map_or(self.known.journal.epoch.files.len() as u64, u64::from),
             epoch,
             progress,
-            lookahead: self.plan.claims(self.known),
+            lookahead: self.plan.claims(self.known) + self.known.scouted.range_claims(),
             bottleneck: self.bottleneck(),
         })
     }

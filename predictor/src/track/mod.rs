@@ -8,7 +8,7 @@ mod pass;
 mod sequence;
 mod ties;
 
-pub use feed::Feed;
+pub use feed::{Feed, Passed, RangeBytes};
 pub use partial::Sublist;
 pub use pass::{Pass, Sighting, Source, State, Trial};
 pub use sequence::{HOLE, Sequence};

@@ -29,7 +29,7 @@ pub struct Usage {
     /// How much longer the reads would have taken on the bare source. `None` where nothing measured says.
     pub saved_at_least: Option<Duration>,
     pub saved_at_most: Option<Duration>,
-    /// How many files scouts have named. `None` if none was heard from.
+    /// How many files and ranges scouts have named. `None` if none was heard from.
     pub scouted_files: Option<u64>,
     /// What last went wrong with one.
     pub scout_trouble: Option<&'static str>,
@@ -51,10 +51,15 @@ pub struct StreamUsage {
 
 impl StreamUsage {
     pub(crate) fn add(&mut self, epoch: &EpochReport) {
-        self.opens += epoch.opens;
-        self.hits += epoch.hits;
-        self.predicted += epoch.predicted;
-        self.stalled = self.stalled.saturating_add(epoch.stalled);
+        let &EpochReport { opens, hits, predicted, stalled, .. } = epoch;
+        self.add_up(&StreamUsage { id: self.id, opens, hits, predicted, stalled });
+    }
+
+    pub(crate) fn add_up(&mut self, more: &StreamUsage) {
+        self.opens = self.opens.saturating_add(more.opens);
+        self.hits = self.hits.saturating_add(more.hits);
+        self.predicted += more.predicted;
+        self.stalled = self.stalled.saturating_add(more.stalled);
     }
 }
 
@@ -133,7 +138,7 @@ impl Meter {
     }
 
     pub fn forecast(&mut self, forecast: &Forecast) {
-        *self.counts.scouted_files.get_or_insert(0) += forecast.files.len() as u64;
+        *self.counts.scouted_files.get_or_insert(0) += forecast.reads.len() as u64;
         if let Some(trouble) = forecast.end.and_then(Ending::trouble) {
             self.counts.scout_trouble = Some(trouble);
             self.counts.scout_failures += 1;

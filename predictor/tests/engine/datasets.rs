@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use foreread_predictor::FileId;
+use foreread_predictor::{Event, FileId, Kind, ListedEntry};
 
 use crate::loader::{Loader, Pids, Random, together, torch};
 use crate::mount::Mount;
@@ -173,4 +173,21 @@ fn status_says_why_nothing_fits() {
         mount.report().notes,
         ["notes.json was not used as a manifest: it does not start as JSON does"]
     );
+}
+
+#[test]
+fn listings_that_repeat_a_directory_or_lead_in_a_circle_are_walked_once() {
+    let mut mount = Mount::new(10, 10);
+    let files: Vec<FileId> =
+        (1..=30).map(|depth| mount.create(&format!("{}{depth:02}.jpg", "d/".repeat(depth)))).collect();
+    mount.walk("d");
+    let dirs: Vec<FileId> = files.iter().map(|&file| mount.engine.tree().parent(file).unwrap()).collect();
+    let entry = |id, name: &str, kind| ListedEntry { id, name: name.as_bytes().into(), kind };
+    for ((pair, &file), depth) in dirs.windows(2).zip(&files).zip(1..) {
+        let (below, top) = (entry(pair[1], "d", Kind::Dir), entry(dirs[0], "up", Kind::Dir));
+        let entries = vec![entry(file, &format!("{depth:02}.jpg"), Kind::File), below.clone(), below, top];
+        mount.tell(Event::Listing { dir: pair[0], entries });
+    }
+    mount.read(&files.iter().map(|&file| (7, file)).collect::<Vec<_>>());
+    assert_says(&mount, "30 files");
 }

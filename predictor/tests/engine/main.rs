@@ -7,6 +7,7 @@ mod lists;
 mod loader;
 mod mount;
 mod properties;
+mod ranges;
 mod scouts;
 mod usage;
 mod vouching;

@@ -240,6 +240,7 @@ impl Mount {
                 self.counts.checks += 1;
                 self.held.entry(file).and_modify(|(_, checked)| *checked = self.now);
             }
+            Action::FetchRange { .. } => panic!("{action:?} for a job that reads whole files"),
             Action::List { dir, .. } => _ = self.list(dir),
             Action::ReadManifest { file, .. } => {
                 let text = self.texts.get(&file).map_or(&[][..], |text| text.as_bytes());

@@ -49,7 +49,33 @@ fn events() -> impl Strategy<Value = Event> {
     let reader = || (0..3u32, 0..2u32).prop_map(|(thread, user)| Reader { thread, user: UserId(user) });
     let entry = (id(), name(), kind()).prop_map(|(id, name, kind)| ListedEntry { id, name, kind });
     let ids = || prop::collection::vec(id(), 0..30);
+    let amount = || prop_oneof![4 => 0..20_000u64, 2 => 0..30_000_000u64, 1 => Just(0), 1 => Just(u64::MAX)];
+    let extent = move || {
+        (0..8u32, amount(), 0..20_000u64).prop_map(|(file, offset, len)| Extent {
+            file: FileId(file),
+            offset,
+            len: len / 2000 * 2000,
+        })
+    };
+    let sample = || prop::option::of(prop_oneof![9 => 0..40u64, 1 => Just(u64::MAX)]);
+    let read = (sample(), extent(), any::<bool>()).prop_map(|(sample, extent, is_urgent)| Read {
+        sample,
+        extent,
+        is_urgent,
+    });
+    let end = (0..30u8).prop_map(Ending::from_code);
+    let forecast = (0..3u64, prop::collection::vec(read, 0..20), 0..8u32, sample(), end).prop_map(
+        |(id, reads, spread, done, end)| Forecast {
+            reads,
+            spread,
+            length: spread,
+            done,
+            end,
+            ..Forecast::new(id)
+        },
+    );
     let hint = prop_oneof![
+        prop::collection::vec(extent(), 0..30).prop_map(Hint::Ranges),
         any::<u64>().prop_map(Hint::Seed),
         ids().prop_map(Hint::List),
         ids().prop_map(Hint::Order),
@@ -65,6 +91,9 @@ fn events() -> impl Strategy<Value = Event> {
         2 => (0..3u32, reader()).prop_map(|(dir, reader)| Event::Listed { dir: FileId(dir), reader }),
         30 => (id(), reader()).prop_map(move |(file, reader)| Event::Open { file, reader, served, waited }),
         5 => (id(), reader()).prop_map(move |(file, reader)| Event::Close { file, reader, waited, bytes_read: None }),
+        8 => forecast.prop_map(|forecast| Event::Forecast { user: UserId(0), forecast: Box::new(forecast) }),
+        8 => (extent(), reader()).prop_map(move |(extent, reader)| Event::Missed { extent, reader, waited }),
+        2 => (0..8u32, amount()).prop_map(|(file, bytes)| Event::Size { file: FileId(file), bytes }),
         1 => hint.prop_map(|hint| Event::Hint { user: UserId(0), hint }),
     ]
 }
@@ -143,18 +172,21 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(config(50))]
+    #![proptest_config(config(200))]
 
     #[test]
     fn any_events_keep_to_the_budgets(events in prop::collection::vec(events(), 0..300), seed in any::<u64>()) {
         let mut random = Random(seed);
-        let (disk_bytes, memory_bytes) = (random.below(200_000) as u64, random.below(100_000) as u64);
+        let (disk_bytes, memory_bytes) = (random.below([200_000, 60_000_000][seed as usize % 2]) as u64, random.below(100_000) as u64);
         let metadata_ttl = [None, Some(Duration::ZERO), Some(Duration::from_secs(1)), Some(Duration::MAX)][random.below(4)];
         let mut engine = Engine::new(Settings { disk_bytes, memory_bytes, metadata_ttl, tuning: Tuning::default() });
         let (mut now, mut in_flight) = (Time::ZERO, Vec::new());
         for event in &events {
             now += Duration::from_millis([0, 1, 1, 50, 50, 40_000][random.below(6)]);
             engine.observe(now, event);
+            if let Event::Missed { extent, .. } = *event {
+                engine.place_range(now, extent);
+            }
             in_flight.extend(std::iter::from_fn(|| engine.next_action(now)));
             drop((random.below(8) == 0).then(|| engine.next_task(now)));
             for action in in_flight.split_off(random.below(in_flight.len() + 1)) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreread_predictor::{Ending, FileId, Forecast, UserId};
+use foreread_predictor::{Ending, Event, FileId, Forecast, Read, UserId};
 
 use crate::loader::{Loader, Random, torch};
 use crate::mount::Mount;
@@ -15,10 +15,9 @@ fn site() -> (Mount, Vec<FileId>) {
 }
 
 fn tell(mount: &mut Mount, user: u32, id: u64, files: &[FileId], end: Option<Ending>) {
-    let mut forecast = Forecast::new(id);
-    (forecast.files, forecast.spread, forecast.end) = (files.to_vec(), 128, end);
-    mount.engine.forecast(mount.now, UserId(user), &forecast);
-    mount.drain();
+    let reads = files.iter().copied().map(Read::whole).collect();
+    let forecast = Box::new(Forecast { reads, spread: 128, end, ..Forecast::new(id) });
+    mount.tell(Event::Forecast { user: UserId(user), forecast });
 }
 
 #[test]
@@ -37,6 +36,19 @@ fn a_scouted_job_starts_no_seed_search() {
         assert_eq!(counts.searched, Duration::ZERO);
     }
     assert_says(&mount, "order from the scout; epoch 2,");
+}
+
+#[test]
+fn a_sample_may_have_several_files() {
+    let (mut mount, files) = site();
+    let order = Random(1).shuffled(&files);
+    let read = |(i, &file): (u64, _)| Read { sample: Some(i / 4), ..Read::whole(file) };
+    let reads = (0..).zip(&order).map(read).collect();
+    let forecast = Box::new(Forecast { reads, spread: 32, length: 1250, ..Forecast::new(1) });
+    mount.tell(Event::Forecast { user: UserId(0), forecast });
+    let counts = mount.read(&Loader::default().epoch(&order));
+    assert!(counts.misses <= 10 && counts.unvouched == 0, "{counts:?}");
+    assert_says(&mount, "5,000 files an epoch; order from the scout; epoch 1, 100%");
 }
 
 #[test]

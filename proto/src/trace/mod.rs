@@ -9,16 +9,17 @@ mod tests;
 mod wire;
 mod writer;
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use foreread_predictor::{Event, FileId, Learned};
+use foreread_predictor::{Event, Extent, FileId, Learned};
 
 pub use reader::{Error, Reader};
 pub use writer::Writer;
 
 /// The newest version that this build reads, and the one that it writes.
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 /// Room for the columns of the largest manifest that the predictor takes.
 pub const MAX_RECORD_BYTES: u64 = 640 << 20;
 /// Decompressed. An open and its close take about 30 bytes, so this is past what a replay can hold.
@@ -46,6 +47,16 @@ pub enum Record {
         bytes: u64,
         took: Duration,
         demand: bool,
+    },
+    /// A range came from the source, ahead of its reader.
+    FetchedRange {
+        extent: Extent,
+        took: Duration,
+    },
+    /// These ranges of a file were on the cache disk from an earlier run.
+    RestoredRanges {
+        file: FileId,
+        ranges: Vec<Range<u64>>,
     },
     /// A file was on the cache disk from an earlier run.
     Restored {

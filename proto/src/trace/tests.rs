@@ -1,12 +1,15 @@
 use std::time::Duration;
 
 use foreread_predictor::index::{Column, Manifest, PassedOver};
-use foreread_predictor::{Event, FileId, Hint, Kind, Learned, ListedEntry, Served, Time, UserId};
+use foreread_predictor::{
+    Ending, Event, Extent, FileId, Forecast, Hint, Kind, Learned, ListedEntry, Read, Served, Time, UserId,
+};
 
 use super::*;
 
-/// Written by the first release from [`header`] and [`records`]. It must stay readable, so never rewrite it.
+/// Written from [`header`] and each version's records. They must stay readable, so never rewrite them.
 const VERSION_1: &[u8] = include_bytes!("version-1.trace");
+const VERSION_2: &[u8] = include_bytes!("version-2.trace");
 const PREAMBLE: usize = MAGIC.len() + 2;
 
 fn header() -> Header {
@@ -19,7 +22,7 @@ fn header() -> Header {
     }
 }
 
-fn records() -> Vec<(Time, Record)> {
+fn first_records() -> Vec<(Time, Record)> {
     let (dir, file, user) = (FileId(1), FileId(300), UserId(2));
     let reader = foreread_predictor::Reader { thread: 4242, user };
     let waited = Duration::from_micros(5100);
@@ -58,6 +61,35 @@ fn records() -> Vec<(Time, Record)> {
     times.zip(events.into_iter().map(Record::Event).chain(others)).collect()
 }
 
+/// Those of version 1, and then those that version 2 added.
+fn records() -> Vec<(Time, Record)> {
+    let (file, user, waited) = (FileId(300), UserId(2), Duration::from_micros(5100));
+    let extent = Extent { file, offset: 1 << 40, len: 8192 };
+    let forecast = Forecast {
+        id: 1 << 50,
+        sender: 77,
+        reads: vec![Read::whole(file), Read { sample: Some(9), extent, is_urgent: true }],
+        spread: 48,
+        length: 256,
+        done: Some(3),
+        is_resumed: true,
+        end: Some(Ending::Hung),
+    };
+    let added = [
+        Record::Event(Event::Forecast { user, forecast: Box::new(forecast) }),
+        Record::Event(Event::Forecast { user, forecast: Box::new(Forecast::new(1)) }),
+        Record::Event(Event::Missed {
+            extent,
+            reader: foreread_predictor::Reader { thread: 4242, user },
+            waited,
+        }),
+        Record::Event(Event::Hint { user, hint: Hint::Ranges(vec![extent]) }),
+        Record::FetchedRange { extent, took: waited },
+        Record::RestoredRanges { file, ranges: vec![0..4096, 1 << 33..1 << 34] },
+    ];
+    first_records().into_iter().chain((1..).map(Time::from_secs).zip(added)).collect()
+}
+
 /// The trace, with a frame for each record, and where each of those frames ends.
 fn written() -> (Vec<u8>, Vec<usize>) {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -86,10 +118,18 @@ fn packed(records: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn version_1_reads_and_writes_as_it_always_did() {
+fn version_1_reads_as_it_always_did() {
     assert_eq!(Reader::new(VERSION_1).unwrap().header(), &header());
-    assert_eq!(read(VERSION_1).unwrap(), (records(), false));
-    assert_eq!(unpacked(&written().0), unpacked(VERSION_1));
+    assert_eq!(read(VERSION_1).unwrap(), (first_records(), false));
+}
+
+#[test]
+fn version_2_reads_and_writes_as_it_always_did() {
+    assert_eq!(Reader::new(VERSION_2).unwrap().header(), &header());
+    assert_eq!(read(VERSION_2).unwrap(), (records(), false));
+    let trace = written().0;
+    assert_eq!(trace[..PREAMBLE], VERSION_2[..PREAMBLE]);
+    assert_eq!(unpacked(&trace), unpacked(VERSION_2));
 }
 
 #[test]
@@ -106,8 +146,8 @@ fn a_cut_anywhere_keeps_what_was_flushed() {
 
 #[test]
 fn a_flipped_bit_never_passes_for_a_whole_trace() {
-    for bit in PREAMBLE * 8..VERSION_1.len() * 8 {
-        let mut trace = VERSION_1.to_vec();
+    for bit in PREAMBLE * 8..VERSION_2.len() * 8 {
+        let mut trace = VERSION_2.to_vec();
         trace[bit / 8] ^= 1 << (bit % 8);
         if let Ok((got, false)) = read(&trace) {
             assert_eq!(got, records(), "bit {bit}");
@@ -149,7 +189,7 @@ fn time_never_goes_back() {
 
 #[test]
 fn mutated_records_are_refused_or_survive_a_rewrite() {
-    let clean = unpacked(VERSION_1);
+    let clean = unpacked(VERSION_2);
     let mut accepted = 0;
     for (at, byte) in (0..clean.len()).flat_map(|at| [0, 1, 9, 0x7f, 0x80, 0xff].map(|byte| (at, byte))) {
         let mut mutated = clean.clone();

@@ -8,7 +8,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use foreread_predictor::index::{Column, Manifest, PassedOver};
-use foreread_predictor::{Event, FileId, Hint, Kind, Learned, ListedEntry, Reader, Served, UserId};
+use foreread_predictor::{
+    Ending, Event, Extent, FileId, Forecast, Hint, Kind, Learned, ListedEntry, Read, Reader, Served, UserId,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Header, Record};
@@ -35,6 +37,11 @@ mod tag {
     pub const IMPORTED: u8 = 18;
     pub const MISSING: u8 = 19;
     pub const SKIPPED: u8 = 20;
+    pub const FORECAST: u8 = 21;
+    pub const MISSED: u8 = 22;
+    pub const HINT_RANGES: u8 = 23;
+    pub const FETCHED_RANGE: u8 = 24;
+    pub const RESTORED_RANGES: u8 = 25;
 }
 
 /// Ids stay below this, as the predictor's do, and no list in a record is longer.
@@ -78,6 +85,10 @@ fn served_code(served: Served) -> u8 {
     }
 }
 
+fn extent_fields(extent: &Extent) -> (u32, u64, u64) {
+    (extent.file.0, extent.offset, extent.len)
+}
+
 pub(super) fn put_header(out: &mut Vec<u8>, header: &Header) {
     let Header { started_unix_ns, source, cache_bytes, memory_bytes, metadata_ttl } = header;
     let source = source.as_os_str().as_bytes();
@@ -93,6 +104,13 @@ pub(super) fn put_record(out: &mut Vec<u8>, record: &Record) {
         Record::Event(event) => put_event(out, event),
         Record::Fetched { file, bytes, took, demand } => {
             put(out, (tag::FETCHED, file.0, bytes, micros(*took), demand));
+        }
+        Record::FetchedRange { extent, took } => {
+            put(out, (tag::FETCHED_RANGE, extent_fields(extent), micros(*took)))
+        }
+        Record::RestoredRanges { file, ranges } => {
+            put(out, (tag::RESTORED_RANGES, file.0));
+            put_list(out, ranges.iter(), |range| (range.start, range.end));
         }
         Record::Restored { file, bytes, pinned } => put(out, (tag::RESTORED, file.0, bytes, pinned)),
         Record::Learned(Learned { key, value }) => put(out, (tag::LEARNED, key, value)),
@@ -128,7 +146,17 @@ fn put_event(out: &mut Vec<u8>, event: &Event) {
         }
         Event::Manifest { file, content: Err(PassedOver(why)) } => put(out, (tag::PASSED_OVER, file.0, why)),
         Event::Hint { user, hint } => put_hint(out, *user, hint),
+        Event::Missed { extent, reader, waited } => {
+            put(out, (tag::MISSED, extent_fields(extent), who(reader), micros(*waited)));
+        }
+        Event::Forecast { user, forecast } => put_forecast(out, *user, forecast),
     }
+}
+
+fn put_forecast(out: &mut Vec<u8>, user: UserId, forecast: &Forecast) {
+    let Forecast { id, sender, reads, spread, length, done, is_resumed, end } = forecast;
+    put(out, (tag::FORECAST, user.0, id, sender, spread, length, done, is_resumed, end.map(Ending::code)));
+    put_list(out, reads.iter(), |read| (read.sample, extent_fields(&read.extent), read.is_urgent));
 }
 
 fn put_hint(out: &mut Vec<u8>, user: UserId, hint: &Hint) {
@@ -137,6 +165,10 @@ fn put_hint(out: &mut Vec<u8>, user: UserId, hint: &Hint) {
         Hint::List(files) | Hint::Order(files) => {
             put(out, (if matches!(hint, Hint::List(_)) { tag::HINT_LIST } else { tag::HINT_ORDER }, user.0));
             put_list(out, files.iter(), |file| file.0);
+        }
+        Hint::Ranges(ranges) => {
+            put(out, (tag::HINT_RANGES, user.0));
+            put_list(out, ranges.iter(), extent_fields);
         }
         Hint::Indices { len, indices } => put(out, (tag::HINT_INDICES, user.0, len, indices)),
     }
@@ -158,6 +190,10 @@ impl<'a> Fields<'a> {
 
     fn id(&mut self) -> Option<FileId> {
         self.take().filter(|&id| id < MAX_ITEMS).map(FileId)
+    }
+
+    fn extent(&mut self) -> Option<Extent> {
+        Some(Extent { file: self.id()?, offset: self.take()?, len: self.take()? })
     }
 
     fn duration(&mut self) -> Option<Duration> {
@@ -194,7 +230,14 @@ impl<'a> Fields<'a> {
     pub fn record(&mut self) -> Option<Decoded> {
         Some(Decoded::Record(match self.take()? {
             tag::END => return Some(Decoded::End),
-            tag @ tag::NAMED..=tag::HINT_INDICES => Record::Event(self.event(tag)?),
+            tag @ (tag::NAMED..=tag::HINT_INDICES | tag::FORECAST..=tag::HINT_RANGES) => {
+                Record::Event(self.event(tag)?)
+            }
+            tag::FETCHED_RANGE => Record::FetchedRange { extent: self.extent()?, took: self.duration()? },
+            tag::RESTORED_RANGES => Record::RestoredRanges {
+                file: self.id()?,
+                ranges: self.list(|f| Some(f.take()?..f.take()?))?,
+            },
             tag::FETCHED => Record::Fetched {
                 file: self.id()?,
                 bytes: self.take()?,
@@ -247,7 +290,30 @@ impl<'a> Fields<'a> {
                 Event::Manifest { file, content: Ok(Manifest { columns }) }
             }
             tag::PASSED_OVER => Event::Manifest { file: self.id()?, content: Err(PassedOver(self.take()?)) },
+            tag::MISSED => {
+                Event::Missed { extent: self.extent()?, reader: self.reader()?, waited: self.duration()? }
+            }
+            tag::FORECAST => {
+                Event::Forecast { user: UserId(self.take()?), forecast: Box::new(self.forecast()?) }
+            }
             _ => Event::Hint { user: UserId(self.take()?), hint: self.hint(tag)? },
+        })
+    }
+
+    fn forecast(&mut self) -> Option<Forecast> {
+        Some(Forecast {
+            id: self.take()?,
+            sender: self.take()?,
+            spread: self.take()?,
+            length: self.take()?,
+            done: self.take()?,
+            is_resumed: self.take()?,
+            end: match self.take()? {
+                Some(code) => Some(Ending::from_code(code)?),
+                None => None,
+            },
+            reads: self
+                .list(|f| Some(Read { sample: f.take()?, extent: f.extent()?, is_urgent: f.take()? }))?,
         })
     }
 
@@ -256,6 +322,7 @@ impl<'a> Fields<'a> {
             tag::HINT_SEED => Hint::Seed(self.take()?),
             tag::HINT_LIST => Hint::List(self.list(Self::id)?),
             tag::HINT_ORDER => Hint::Order(self.list(Self::id)?),
+            tag::HINT_RANGES => Hint::Ranges(self.list(Self::extent)?),
             _ => Hint::Indices { len: self.take()?, indices: self.list(Self::take)? },
         })
     }

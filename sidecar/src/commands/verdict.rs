@@ -24,6 +24,7 @@ pub fn figures(report: &Report) -> Vec<(&'static str, String)> {
     let status = &report.status;
     let Some(usage) = &report.usage else { return vec![("Reads", wording::opens(status))] };
     let mut lines = vec![("Reads", reads(status, usage)), ("Waits", waits(status, usage))];
+    lines.extend(records(status).map(|text| ("Records", text)));
     lines.extend(bare_time(status, usage).map(|text| ("Bare NAS", text)));
     lines.extend(scout(status, usage).map(|text| ("Scout", text)));
     lines.extend(status.shared_cache.as_ref().map(|shared| ("Shared", wording::shared_cache(shared))));
@@ -37,6 +38,11 @@ fn reads(status: &Status, usage: &Usage) -> String {
     let repeats = if has_repeats { format!(" for {}", counted(usage.reads, "read")) } else { String::new() };
     let [hits, late] = [usage.hits, usage.late].map(|count| percent(count, usage.reads));
     format!("{}{repeats}, {hits} hits, {late} late", counted(opens, "open"))
+}
+
+fn records(status: &Status) -> Option<String> {
+    let plan = status.plan.as_ref().filter(|plan| plan.records > 0)?;
+    Some(format!("{}, {} hits", counted(plan.records, "record"), percent(plan.record_hits, plan.records)))
 }
 
 /// For reads, writes and metadata. The last two are sums over threads, which may pass the run's length.
@@ -72,7 +78,8 @@ fn scout(status: &Status, usage: &Usage) -> Option<String> {
         return (!status.streams.is_empty())
             .then(|| "none has reported, so the order is inferred from opens".into());
     };
-    let named = format!("named {} ahead of the job", counted(files, "file"));
+    let noun = if records(status).is_some() { "read" } else { "file" };
+    let named = format!("named {} ahead of the job", counted(files, noun));
     Some(match &usage.scout_trouble {
         Some(trouble) => format!("{named}; {trouble}, and inference from opens took over"),
         None => named,

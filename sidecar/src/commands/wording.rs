@@ -104,7 +104,11 @@ pub fn shared_cache(shared: &SharedCache) -> String {
 }
 
 pub fn dataset(stream: &Stream) -> String {
-    format!("{} ({})", stream.root, counted(stream.files, "file"))
+    format!(
+        "{} ({})",
+        stream.root,
+        counted(stream.files, if stream.reads_records { "record" } else { "file" })
+    )
 }
 
 pub fn epoch(stream: &Stream) -> String {

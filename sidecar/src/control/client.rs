@@ -12,7 +12,7 @@ use foreread_proto::control::control_client::ControlClient;
 use foreread_proto::control::hint_request::Hint;
 use foreread_proto::control::reports_client::ReportsClient;
 use foreread_proto::control::{self as api, MAX_MESSAGE_BYTES, Operation};
-use foreread_volume::steer::PathHint;
+use foreread_volume::steer::{PathHint, PathRange};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tokio::runtime::Runtime;
@@ -108,6 +108,10 @@ impl Client {
             PathHint::Seed(seed) => vec![Hint::Seed(seed)],
             PathHint::List(paths) => of_paths(paths, Hint::List),
             PathHint::Order(paths) => of_paths(paths, Hint::Order),
+            PathHint::Ranges { paths, ranges } => ranges
+                .chunks(PATHS_IN_A_MESSAGE)
+                .map(|part| Hint::Ranges(ranges_message(&paths, part)))
+                .collect(),
             PathHint::Indices { len, indices } => indices
                 .chunks(INDICES_IN_A_MESSAGE)
                 .map(|part| Hint::Indices(api::Indices { len, indices: part.to_vec() }))
@@ -128,6 +132,20 @@ fn answer<T>(
     Ok(reply
         .map_err(|_| anyhow!("the mount's server does not answer; see its log"))?
         .map(tonic::Response::into_inner))
+}
+
+/// Holds only the paths that these ranges need.
+fn ranges_message(paths: &[PathBuf], ranges: &[PathRange]) -> api::Ranges {
+    let mut message = api::Ranges::default();
+    let mut indices = std::collections::HashMap::new();
+    for &PathRange { path, offset, length } in ranges {
+        let path = *indices.entry(path).or_insert_with(|| {
+            message.paths.push(paths[path as usize].clone().into_os_string().into_vec());
+            message.paths.len() as u32 - 1
+        });
+        message.ranges.push(api::Range { path, offset, length });
+    }
+    message
 }
 
 fn path_batches(paths: Vec<PathBuf>) -> impl Iterator<Item = Vec<Vec<u8>>> {

@@ -57,6 +57,8 @@ fn render(status: &Status) -> String {
     let plan = status.plan.clone().unwrap_or_default();
     exported("prefetched_files", "Files fetched ahead of their readers.").absolute(plan.prefetched);
     exported("wasted_files", "Files prefetched, and evicted unread.").absolute(plan.wasted);
+    exported("records", "Samples that were read as ranges inside files.").absolute(plan.records);
+    exported("record_hits", "Records that no read waited for.").absolute(plan.record_hits);
     exported("restarts", "Times that the supervisor restarted the server.").absolute(status.restarts.into());
     metrics::with_local_recorder(&*RECORDER, || record_gauges(status));
     RECORDER.handle().render()

@@ -39,6 +39,9 @@ impl Report {
         if let (Some(end), Some(start)) = (&mut self.status.totals, start.status.totals) {
             subtract!(end, start, counts: opens, hits, late; seconds: stalled_seconds, throttled_seconds);
         }
+        if let (Some(end), Some(start)) = (&mut self.status.plan, &start.status.plan) {
+            subtract!(end, start, counts: records, record_hits; seconds: );
+        }
         if let (Some(end), Some(start)) = (&mut self.status.shared_cache, &start.status.shared_cache) {
             subtract!(end, start, counts: hits, misses, bytes_read, bytes_written, dropped, rejected, errors; seconds: );
         }

@@ -11,7 +11,7 @@ use foreread_proto::control::control_server::Control;
 use foreread_proto::control::hint_request::Hint;
 use foreread_proto::control::reports_server::Reports;
 use foreread_proto::control::{self as api, MAX_ITEMS, MAX_PATH_BYTES, Operation};
-use foreread_volume::steer::{FileOperation, PathHint, Peer, Progress, Steer};
+use foreread_volume::steer::{FileOperation, PathHint, PathRange, Peer, Progress, Steer};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
@@ -160,12 +160,14 @@ async fn gather_operation(
 }
 
 async fn gather_hint(mut messages: Streaming<api::HintRequest>) -> Result<PathHint, Status> {
-    let malformed = || Status::invalid_argument("send one seed, or the parts of one list, order or indices");
+    let malformed =
+        || Status::invalid_argument("send one seed, or the parts of one list, order, ranges or indices");
     let mut next = messages.message().await?;
     let mut hint = match next.as_ref().and_then(|first| first.hint.as_ref()).ok_or_else(malformed)? {
         Hint::Seed(seed) => PathHint::Seed(*seed),
         Hint::List(_) => PathHint::List(Vec::new()),
         Hint::Order(_) => PathHint::Order(Vec::new()),
+        Hint::Ranges(_) => PathHint::Ranges { paths: Vec::new(), ranges: Vec::new() },
         Hint::Indices(part) => PathHint::Indices { len: part.len, indices: Vec::new() },
     };
     let mut bytes = 0;
@@ -173,6 +175,10 @@ async fn gather_hint(mut messages: Streaming<api::HintRequest>) -> Result<PathHi
         match (&mut hint, message.hint.ok_or_else(malformed)?) {
             (PathHint::Seed(seed), Hint::Seed(again)) if *seed == again => {}
             (PathHint::List(paths), Hint::List(part)) | (PathHint::Order(paths), Hint::Order(part)) => {
+                add_paths(paths, &mut bytes, part.paths)?;
+            }
+            (PathHint::Ranges { paths, ranges }, Hint::Ranges(part)) => {
+                add_ranges(ranges, paths.len(), &part)?;
                 add_paths(paths, &mut bytes, part.paths)?;
             }
             (PathHint::Indices { len, indices }, Hint::Indices(part)) => {
@@ -200,6 +206,21 @@ fn add_paths(paths: &mut Vec<PathBuf>, bytes: &mut usize, more: Vec<Vec<u8>>) ->
             return Err(Status::invalid_argument(text));
         }
         paths.push(path.iter().filter(|&name| name != ".").collect());
+    }
+    Ok(())
+}
+
+/// The part's paths are to follow `earlier_paths` others.
+fn add_ranges(ranges: &mut Vec<PathRange>, earlier_paths: usize, part: &api::Ranges) -> Result<(), Status> {
+    if ranges.len() + part.ranges.len() > MAX_ITEMS {
+        return Err(too_long());
+    }
+    for &api::Range { path, offset, length } in &part.ranges {
+        if path as usize >= part.paths.len() {
+            let text = format!("a range has path {path}, but its message has {} paths", part.paths.len());
+            return Err(Status::invalid_argument(text));
+        }
+        ranges.push(PathRange { path: earlier_paths as u32 + path, offset, length });
     }
     Ok(())
 }

@@ -133,6 +133,8 @@ pub fn describe(config: &Config, snapshot: &Snapshot) -> api::Status {
             fetches_in_flight: plan.fetches_in_flight,
             prefetched: plan.prefetched,
             wasted: plan.wasted,
+            records: plan.records,
+            record_hits: plan.record_hits,
         }),
         streams: streams.map(|(report, root)| stream(report, root, snapshot.limited)).collect(),
         hottest: hottest.map(|(path, opens)| api::HotFile { path: shown(path), opens: *opens }).collect(),
@@ -189,6 +191,7 @@ fn stream(report: &StreamReport, root: &Path, limited: bool) -> api::Stream {
         }),
         progress: report.progress,
         lookahead: report.lookahead,
+        reads_records: report.reads_records,
         bottleneck: cause.map(|cause| cause.name.into()),
     }
 }

@@ -325,7 +325,7 @@ impl Replay<'_> {
                     if is_held { (0, None) } else { (TRIPS_FOR_A_FILE - 1, Some(job.size(file))) };
                 Ok(self.request(node, file, asked, trips, bytes))
             }
-            Action::ReadManifest { .. } => Err(Outcome::Refused),
+            Action::ReadManifest { .. } | Action::FetchRange { .. } => Err(Outcome::Refused),
         }
     }
 }

@@ -72,31 +72,15 @@ fn any_record() -> impl Strategy<Value = Record> {
     ]
 }
 
-/// A directory within itself is legal nonsense too, but each walk up from it takes thousands of steps.
-fn remove_loops(records: &mut Vec<(u64, Record)>) {
-    records.retain_mut(|(_, record)| match record {
-        Record::Event(Event::Named { id, parent, .. }) => id > parent,
-        Record::Event(Event::Listing { dir, entries }) => {
-            entries.retain(|entry| entry.id > *dir);
-            true
-        }
-        _ => true,
-    });
-}
-
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn every_policy_replays_every_open(
-        may_loop in proptest::bool::weighted(0.02),
-        mut records in vec((prop_oneof![8 => 0..300u64, 1 => 0..900_000u64], any_record()), 1..200),
+        records in vec((prop_oneof![8 => 0..300u64, 1 => 0..900_000u64], any_record()), 1..200),
         (cache_bytes, memory_bytes) in (amount(), amount()),
         metadata_ttl in proptest::option::of(time()),
     ) {
-        if !may_loop {
-            remove_loops(&mut records);
-        }
         let file = NamedTempFile::new().unwrap();
         let header = Header { cache_bytes, memory_bytes, metadata_ttl, ..Header::default() };
         let (mut writer, mut now) = (Writer::new(file.as_file(), &header).unwrap(), Duration::ZERO);

@@ -11,14 +11,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
 use foreread_fuse_shim::{Call, Result};
-use foreread_predictor::{Event, FileId, Hint, Kind, UserId};
+use foreread_predictor::{Event, Extent, FileId, Hint, Kind, UserId};
 use foreread_shared_cache::SharedCache;
 
 use super::fetch::{BACKGROUND, Fetcher};
 use super::prefetch::Prefetcher;
 use super::source::Actor;
 use crate::config::Config;
-use crate::steer::{FileOperation, PathHint, Peer, Progress, Snapshot, Steer};
+use crate::steer::{FileOperation, PathHint, PathRange, Peer, Progress, Snapshot, Steer};
 use batch::Batch;
 use paths::id_at;
 
@@ -47,6 +47,7 @@ impl Control {
             Hint::List(files) | Hint::Order(files) => {
                 files.first().is_some_and(|file| holds(stream.root, file))
             }
+            Hint::Ranges(ranges) => ranges.first().is_some_and(|range| holds(stream.root, &range.file)),
             Hint::Indices { .. } => false,
         });
         let users: HashSet<UserId> = streams.iter().map(|stream| stream.user).collect();
@@ -131,14 +132,21 @@ impl Steer for Control {
                 let id = id_at(self.fetch, &actor, path, paths.len()).ok();
                 id.filter(|&id| self.fetch.names.read().kind(id).is_some_and(|kind| kind != Kind::Dir))
             };
-            let ids: Vec<FileId> = paths.iter().filter_map(file).collect();
-            not_found = (paths.len() - ids.len()) as u64;
+            let ids: Vec<Option<FileId>> = paths.iter().map(file).collect();
+            not_found = ids.iter().filter(|id| id.is_none()).count() as u64;
             ids
         };
         let hint = match hint {
             PathHint::Seed(seed) => Hint::Seed(seed),
-            PathHint::List(paths) => Hint::List(ids(paths)),
-            PathHint::Order(paths) => Hint::Order(ids(paths)),
+            PathHint::List(paths) => Hint::List(ids(paths).into_iter().flatten().collect()),
+            PathHint::Order(paths) => Hint::Order(ids(paths).into_iter().flatten().collect()),
+            PathHint::Ranges { paths, ranges } => {
+                let files = ids(paths);
+                let extent = |PathRange { path, offset, length }| {
+                    Some(Extent { file: (*files.get(path as usize)?)?, offset, len: length })
+                };
+                Hint::Ranges(ranges.into_iter().filter_map(extent).collect())
+            }
             PathHint::Indices { len, indices } => Hint::Indices { len, indices },
         };
         for user in self.users_meant(actor.user.id, &hint) {

@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 use foreread_fuse_shim::{Call, Errno, Ino, Result};
-use foreread_predictor::{FileId, Forecast, Kind};
+use foreread_predictor::{Arrival, Event, FileId, Forecast, Kind};
 
 use super::lookup::Lookups;
-use crate::events::Message;
 use crate::fetch::Fetcher;
 use crate::scout;
 use crate::source::Actor;
@@ -40,6 +39,7 @@ impl Hints {
         scout::receive(
             &Sender { hints: self, call: *call, actor: self.fetch.actor(call)?.ahead() },
             call.uid,
+            call.thread,
             dir,
             data,
         )
@@ -65,6 +65,13 @@ impl scout::Mount for Sender<'_> {
     }
 
     fn tell(&self, forecast: &Forecast) {
-        self.hints.fetch.events.send(Message::Forecast(self.actor.user.id, Box::new(forecast.clone())));
+        self.hints
+            .fetch
+            .events
+            .tell(Event::Forecast { user: self.actor.user.id, forecast: Box::new(forecast.clone()) });
+    }
+
+    fn await_arrival(&self, order: u64) -> Arrival {
+        self.hints.fetch.events.await_arrival(self.actor.user.id, order)
     }
 }

@@ -41,10 +41,7 @@ impl Actions {
     }
 
     pub fn carry_out(&self, action: Action) -> Outcome {
-        let (Action::Fetch { file: id, user, .. }
-        | Action::Revalidate { file: id, user, .. }
-        | Action::List { dir: id, user }
-        | Action::ReadManifest { file: id, user }) = action;
+        let (id, user) = action.target();
         let (fetch, kind) =
             (self.fetch, if matches!(action, Action::List { .. }) { Kind::Dir } else { Kind::File });
         let names = fetch.names.read();
@@ -56,6 +53,8 @@ impl Actions {
         let fetched = match action {
             Action::Fetch { .. } => self.prefetch(&actor, id),
             Action::Revalidate { .. } => self.revalidate(&actor, id),
+            // This cache keeps no ranges, so their readers fetch them.
+            Action::FetchRange { .. } => Ok(None),
             Action::List { .. } => fetch.dirs.list(&actor, id).map(|_| Some(0)),
             Action::ReadManifest { .. } => self.read_manifest(&actor, id),
         };

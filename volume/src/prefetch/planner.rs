@@ -1,13 +1,13 @@
 //! Tells the predictor what has happened, and does to the cache what it decides.
 
 use foreread_predictor::budget::Available;
-use foreread_predictor::{Driver, Engine, Event, FileId, Learned, Settings, Step, Time};
+use foreread_predictor::{Arrival, Driver, Engine, Event, FileId, Learned, Settings, Step, Time};
 use foreread_proto::text::printable;
 use foreread_proto::trace::Record;
 use foreread_proto::units::{format_count, format_duration};
 
 use super::recorder::Recorder;
-use crate::events::{Message, Purpose};
+use crate::events::{Message, Purpose, Waiter};
 use crate::fetch::Fetcher;
 use crate::lru::{LruCache, bounded};
 
@@ -21,6 +21,7 @@ pub struct Planner {
     pub open_counts: LruCache<FileId, u64>,
     now: Time,
     recorder: Option<Recorder>,
+    waiters: Vec<Waiter>,
     is_closed: bool,
 }
 
@@ -32,7 +33,16 @@ impl Planner {
         recorder: Option<Recorder>,
     ) -> Planner {
         let (driver, open_counts) = (Driver::new(&settings, searchers), bounded(COUNTED_FILES));
-        Planner { fetch, driver, settings, open_counts, now: Time::ZERO, recorder, is_closed: false }
+        Planner {
+            fetch,
+            driver,
+            settings,
+            open_counts,
+            now: Time::ZERO,
+            recorder,
+            waiters: Vec::new(),
+            is_closed: false,
+        }
     }
 
     pub fn now(&self) -> Time {
@@ -68,7 +78,7 @@ impl Planner {
                 Message::Dropped(file) => engine.dropped(file),
                 Message::Finished(action, outcome) => engine.finished(self.now, action, outcome),
                 Message::Answer(answer) => self.driver.answer(self.now, *answer),
-                Message::Forecast(user, forecast) => engine.forecast(self.now, user, &forecast),
+                Message::Awaited(waiter) => self.waiters.push(waiter),
                 Message::Wake => {}
             }
         }
@@ -137,7 +147,19 @@ impl Planner {
     pub(super) fn step(&mut self) -> Step {
         let mut step = if self.is_closed { Step::default() } else { self.driver.step(self.now) };
         self.settle(&mut step);
+        self.answer_waiters();
         step
+    }
+
+    fn answer_waiters(&mut self) {
+        let engine = self.driver.engine();
+        self.waiters.retain(|waiter| match engine.arrival(waiter.user, waiter.order) {
+            Arrival::Pending => self.now < waiter.until,
+            arrival => {
+                let _ = waiter.answer.try_send(arrival);
+                false
+            }
+        });
     }
 
     fn settle(&self, step: &mut Step) {

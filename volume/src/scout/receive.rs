@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
 use foreread_fuse_shim::{Errno, Error, Result};
-use foreread_predictor::{FileId, Forecast, Kind};
+use foreread_predictor::{Arrival, FileId, Forecast, Kind, Read};
 use parking_lot::Mutex;
 
-use super::message;
+use super::message::{self, Message};
 
 /// The predictor hears of this many files at a time, so the first are fetched while the rest are looked up.
 const PATHS_AT_ONCE: usize = 64;
@@ -31,26 +31,37 @@ pub trait Mount: Sync {
     fn child(&self, dir: FileId, name: &[u8], can_wait: bool) -> Result<(FileId, Kind)>;
     fn link_target(&self, link: FileId, can_wait: bool) -> Result<Bytes>;
     fn tell(&self, forecast: &Forecast);
+    /// Waits a bounded time for the urgent ranges of an order that was told.
+    fn await_arrival(&self, order: u64) -> Arrival;
 }
 
-/// Takes a message from the user `uid`, whose paths start at `dir`.
-pub fn receive(mount: &impl Mount, uid: u32, dir: FileId, bytes: &[u8]) -> Result<()> {
-    let (mut forecast, paths) = message::decode(bytes).ok_or(Errno::INVAL)?;
+/// Takes a message from a thread of the user `uid`, whose paths start at `dir`.
+pub fn receive(mount: &impl Mount, uid: u32, thread: u32, dir: FileId, bytes: &[u8]) -> Result<()> {
+    let Message { mut forecast, paths, reads, waits } = message::decode(bytes).ok_or(Errno::INVAL)?;
     let _thread = Permit::take(uid).ok_or(Errno::AGAIN)?;
+    forecast.sender = thread;
     let end = forecast.end.take();
-    for paths in paths.chunks(PATHS_AT_ONCE) {
-        forecast.files = files_at(mount, uid, dir, paths);
+    for (first, paths) in (0..).step_by(PATHS_AT_ONCE).zip(paths.chunks(PATHS_AT_ONCE)) {
+        let files = files_at(mount, uid, dir, paths);
+        let with_file = |&(path, mut read): &(usize, Read)| {
+            read.extent.file = (*files.get(path.checked_sub(first)?)?)?;
+            Some(read)
+        };
+        forecast.reads = reads.iter().filter_map(with_file).collect();
         mount.tell(&forecast);
     }
     if paths.is_empty() || end.is_some() {
-        (forecast.files, forecast.end) = (Vec::new(), end);
+        (forecast.reads, forecast.end) = (Vec::new(), end);
         mount.tell(&forecast);
+    }
+    if waits && mount.await_arrival(forecast.id) == Arrival::NoRoom {
+        return Err(Errno::NOSPC.into());
     }
     Ok(())
 }
 
-/// Leaves out what is missing or forbidden. Names that only the source knows are asked for side by side.
-fn files_at(mount: &impl Mount, uid: u32, dir: FileId, paths: &[&[u8]]) -> Vec<FileId> {
+/// `None` for what is missing or forbidden. Names that only the source knows are asked for side by side.
+fn files_at(mount: &impl Mount, uid: u32, dir: FileId, paths: &[&[u8]]) -> Vec<Option<FileId>> {
     let find = |path: &[u8], can_wait| {
         let mut walk = Walk { mount, can_wait, trail: vec![dir], hops: 0 };
         match walk.follow(path) {
@@ -78,7 +89,7 @@ fn files_at(mount: &impl Mount, uid: u32, dir: FileId, paths: &[&[u8]]) -> Vec<F
         }
         look_up();
     });
-    files.into_iter().filter_map(|file| file.into_inner().flatten()).collect()
+    files.into_iter().map(|file| file.into_inner().flatten()).collect()
 }
 
 struct Walk<'a, M> {

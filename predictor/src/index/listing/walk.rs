@@ -139,6 +139,10 @@ impl<'a> Walk<'a> {
             subdirs = children.get(&id).cloned().unwrap_or_default();
         }
         for subdir in subdirs.into_iter().filter(|_| inherited.depth < MAX_DEPTH) {
+            // A listing may name a directory twice, and each level that did would double the work.
+            if self.inherited.contains_key(&subdir) {
+                continue;
+            }
             dir.subdirs.push(self.gather(subdir, inherited.below(tree.name(subdir)), taken, children));
         }
         dir

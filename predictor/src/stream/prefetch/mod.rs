@@ -1,13 +1,19 @@
 //! A stream's part of the plan: what to fetch and check next, and how much searching is worth while.
 
+mod checks;
 mod companions;
+mod large_files;
 mod pace;
+mod ranges;
 mod warm;
 
 use std::time::Duration;
 
+use self::checks::Checks;
 use self::companions::Companions;
+use self::large_files::LargeFiles;
 use self::pace::{Pace, Room};
+use self::ranges::Ranges;
 use self::warm::{SWEEPS_IN_A_TTL, Warm};
 use super::Open;
 use super::journal::Tick;
@@ -92,10 +98,14 @@ pub struct Prefetcher {
     owner: Owner,
     user: UserId,
     pub in_flight: u32,
+    ranges_in_flight: u32,
     pub companions: Companions,
     pub pace: Pace,
     pub room: Room,
     warm: Option<Warm>,
+    ranges: Ranges,
+    pub large_files: LargeFiles,
+    checks: Checks,
     /// `None` while there is no plan.
     reviewed: Option<Review>,
     /// The plan has nothing more to give before this tick, unless something changes.
@@ -124,6 +134,7 @@ impl Prefetcher {
         known.passes.release_all(store);
         known.scouted.release_all(store);
         self.companions.release_all(store);
+        self.ranges.cancel(store);
         self.stop_warming(store);
         self.reviewed = None;
     }
@@ -159,7 +170,12 @@ impl Prefetcher {
             self.pace.measure(&known.journal);
         }
         (self.rests_until, self.checks_rest_until) = (0, 0);
-        self.room = self.pace.room(world, self.owner, window, self.files_in_a_sample());
+        self.ranges.share = match (known.scouted.has_ranges(), known.scouted.has_files()) {
+            (false, _) => 0,
+            (true, true) => window / 2,
+            (true, false) => window,
+        };
+        self.room = self.pace.room(world, self.owner, window - self.ranges.share, self.files_in_a_sample());
         self.check_horizon = self.are_checks_useful(world).then(|| {
             // A check that is made too early has run out when its file is opened.
             ((self.pace.rate * ttl_seconds(world) / 4.0) as u32).max(16).min(self.room.lookahead)
@@ -167,7 +183,7 @@ impl Prefetcher {
         if ordered_claims(known) > self.room.claims + self.room.claims / 8 {
             // Its share has shrunk. What it needs soonest is claimed again at once.
             known.passes.release_all(&mut world.store);
-            known.scouted.release_all(&mut world.store);
+            known.scouted.release_files(&mut world.store);
         }
         let horizon = self.room.lookahead.saturating_mul(2).saturating_add(REVIEW_OPENS as u32);
         known.look_ahead(horizon, &mut world.store);
@@ -213,7 +229,8 @@ impl Prefetcher {
         let is_hopeful = (is_early && known.history.unexplained_epochs < 2)
             || (known.dataset.is_confirmed
                 && known.search.next_price(self.search_limit(world, known)).is_some());
-        self.fits(known) || !(known.scouted.is_believed || is_hopeful || epoch.is_irregular())
+        let is_in_part = self.large_files.is_shuffled || self.large_files.are_read_in_part();
+        self.fits(known) || !(known.scouted.is_believed || is_hopeful || is_in_part || epoch.is_irregular())
     }
 
     /// Sizes vary, so a little room is left over.
@@ -258,13 +275,33 @@ impl Prefetcher {
     }
 
     pub fn next_action(&mut self, world: &mut World, known: &mut Recogniser) -> Option<Action> {
-        let action = known.dataset.next_listing(world, self.user).or_else(|| self.top_up(world, known))?;
+        let action = (known.dataset.next_listing(world, self.user))
+            .or_else(|| self.next_on_parts(world, known))
+            .or_else(|| self.top_up(world, known))
+            .or_else(|| self.large_files.next_action(world, self.user))?;
         self.in_flight += 1;
+        self.ranges_in_flight += u32::from(matches!(action, Action::FetchRange { .. }));
         Some(action)
     }
 
+    /// The job has opened a file that it reads in parts.
+    pub fn keep_checked(&mut self, world: &World, file: FileId) {
+        self.checks.keep_checked(file, world.now, world.settings.metadata_ttl);
+    }
+
+    fn next_on_parts(&mut self, world: &mut World, known: &mut Recogniser) -> Option<Action> {
+        if self.ranges.share > 0 {
+            let (now, ttl) = (world.now, world.settings.metadata_ttl);
+            self.ranges
+                .top_up(world, &mut known.scouted, |range| self.checks.keep_checked(range.file, now, ttl));
+        }
+        let check = self.checks.next_action(world, self.user);
+        check.or_else(|| self.ranges.next_action(world, self.owner, self.user))
+    }
+
     fn top_up(&mut self, world: &mut World, known: &mut Recogniser) -> Option<Action> {
-        if known.journal.tick() < self.rests_until || self.in_flight >= self.room.max_in_flight {
+        let files_in_flight = self.in_flight - self.ranges_in_flight;
+        if known.journal.tick() < self.rests_until || files_in_flight >= self.room.max_in_flight {
             return None;
         }
         let action = self.next_on_files(world, known);
@@ -331,7 +368,10 @@ impl Prefetcher {
                 matches!(followed.pass.source, Source::Scan | Source::Replay) && followed.after.is_none();
             let earned =
                 if is_unproven { (RAMP * followed.explained).min(reach.into()) as u32 } else { reach };
-            let reach = known.passes.reach_of(i, earned, most);
+            let is_wasteful = !matches!(followed.pass.source, Source::Hint)
+                && self.large_files.are_read_in_part()
+                && !self.fits(known);
+            let reach = if is_wasteful { 0 } else { known.passes.reach_of(i, earned, most) };
             let pass = &mut known.passes.all[i].pass;
             if reach > 0
                 && let Some((file, soon)) = pass.claim_next(reach, least, self.owner, &mut world.store)
@@ -366,6 +406,12 @@ impl Prefetcher {
     pub fn finished(&mut self, world: &mut World, known: &Recogniser, action: Action, outcome: Outcome) {
         self.in_flight = self.in_flight.saturating_sub(1);
         match (action, outcome) {
+            (Action::FetchRange { extent, ahead, .. }, _) => {
+                self.ranges_in_flight = self.ranges_in_flight.saturating_sub(1);
+                if !ahead {
+                    self.large_files.finished(extent.file, outcome);
+                }
+            }
             (Action::Fetch { .. }, Outcome::Done { took, .. }) => self.pace.fetched(took),
             (Action::List { dir, .. }, _) if self.companions.asked_for(dir) && self.reviewed.is_some() => {
                 self.companions

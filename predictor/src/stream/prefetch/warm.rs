@@ -98,7 +98,7 @@ impl Warm {
         while self.credit > 0 && self.claims < capacity {
             let &file = self.list.files().get(self.cursor as usize)?;
             self.cursor += 1;
-            if world.store.holds(file) {
+            if world.store.holds_whole(file) {
                 world.store.adopt(file, self.owner);
             } else if !epoch.has_read(file)
                 && world.needs_fetch(file)

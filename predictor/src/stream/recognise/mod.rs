@@ -8,6 +8,7 @@ mod first_opens;
 mod history;
 mod list;
 mod passes;
+mod records;
 mod scouted;
 mod seed_search;
 mod vouch;
@@ -22,7 +23,7 @@ use self::list::List;
 pub use self::list::Origin;
 pub use self::passes::Followed;
 use self::passes::{Passes, Verdict};
-use self::scouted::Scouted;
+pub use self::scouted::Scouted;
 use self::seed_search::SeedSearch;
 use super::Open;
 use super::journal::{Epoch, Journal, Tick};
@@ -32,7 +33,7 @@ use crate::order::SliceResult;
 use crate::store::Store;
 use crate::track::{Pass, Sequence, Source, State, Trial};
 use crate::world::World;
-use crate::{EpochReport, FileId, Forecast, Time, UserId};
+use crate::{EpochReport, Extent, FileId, Forecast, Time, UserId};
 
 /// Until it has this many samples or an order, a stream may still turn out to span more directories.
 const YOUNG_SAMPLES: u64 = 64;
@@ -131,7 +132,7 @@ impl Recogniser {
     }
 
     pub fn follows_order(&self) -> bool {
-        self.passes.is_planning() || self.scouted.is_believed
+        self.passes.is_planning() || self.scouted.is_believed || self.scouted.has_ranges()
     }
 
     pub fn is_young(&self) -> bool {
@@ -151,7 +152,10 @@ impl Recogniser {
     }
 
     pub fn affinity(&self, world: &World, file: FileId) -> Option<Affinity> {
-        if self.passes.expects(file) || self.scouted.expects(file) {
+        if self.passes.expects(file)
+            || self.scouted.expects(file)
+            || self.scouted.expects_ranges_of(file, world.now)
+        {
             Some(Affinity::Expected)
         } else if self.dataset.lists.iter().any(|list| list.files.contains(file)) {
             Some(Affinity::Listed)
@@ -163,8 +167,8 @@ impl Recogniser {
         }
     }
 
-    pub fn widen(&mut self, world: &World, files: &[FileId]) {
-        files.iter().for_each(|&file| self.dataset.widen(world, file));
+    pub fn widen(&mut self, world: &World, files: impl IntoIterator<Item = FileId>) {
+        files.into_iter().for_each(|file| self.dataset.widen(world, file));
     }
 
     /// Takes a sample's open, and says whether the plan had claimed it.
@@ -218,7 +222,7 @@ impl Recogniser {
             self.try_known(world);
         }
         self.passes.tidy(self.samples(), &mut world.store);
-        self.scouted.tidy(world.now, &mut world.store);
+        self.scouted.tidy(world);
         let batch_size = self.passes.lead().and_then(|lead| lead.pass.batch_size());
         self.search.batch_size = batch_size.or(self.search.batch_size);
     }
@@ -246,13 +250,14 @@ impl Recogniser {
     }
 
     pub fn take_ended(&mut self) -> Vec<Ended> {
+        self.ended.append(&mut self.scouted.ended);
         std::mem::take(&mut self.ended)
     }
 
     /// `since` is when the scout set out: the job may have opened the first files before they were named.
     pub fn forecast(&mut self, world: &mut World, forecast: &Forecast, since: Time) {
         let unexplained_from = self.scouted.take(world, forecast, &self.journal, since);
-        self.widen(world, &forecast.files);
+        self.widen(world, forecast.files());
         let early = self.journal.since(unexplained_from).filter(|seen| !seen.owned);
         for (file, tick) in early.map(|seen| (seen.open.file, seen.tick)).collect::<Vec<_>>() {
             if self.explain_by_scout(world, file, tick).is_some() {
@@ -509,12 +514,17 @@ impl Recogniser {
     }
 
     pub fn hint_order(&mut self, world: &mut World, files: Vec<FileId>) {
-        self.widen(world, &files);
+        self.widen(world, files.iter().copied());
         self.await_hint(world, Sequence::new(files), None, State::Awaited);
     }
 
+    pub fn hint_ranges(&mut self, world: &mut World, ranges: &[Extent]) {
+        self.widen(world, ranges.iter().map(|range| range.file));
+        self.scouted.hint(world, ranges, &self.journal);
+    }
+
     pub fn hint_list(&mut self, world: &mut World, files: Vec<FileId>) {
-        self.widen(world, &files);
+        self.widen(world, files.iter().copied());
         self.dataset.declare(FileList { label: HINTED.into(), root: self.dataset.root, files });
         self.hinted(world);
     }

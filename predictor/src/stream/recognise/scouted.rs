@@ -1,16 +1,19 @@
 //! The orders that scouts feed a stream, one for each loader, and how far they are believed.
 //!
 //! While they explain the opens, nothing is inferred and no seed is searched for. When they stop doing so,
-//! inference takes over, and they plan nothing until they are right again.
+//! inference takes over, and they plan no files until they are right again. A hit in a range cannot be seen, so ranges
+//! are planned for as long as the job moves through them.
 
 use std::time::Duration;
 
+use super::Ended;
+use super::records::Records;
 use crate::store::{Owner, Store};
 use crate::stream::journal::{Journal, Tick};
-use crate::track::Feed;
-use crate::words::files;
+use crate::track::{Feed, Passed};
+use crate::words::{counted, files};
 use crate::world::World;
-use crate::{Ending, FileId, Forecast, Time};
+use crate::{Arrival, Ending, Extent, FileId, Forecast, Read, Time};
 
 /// An explained open earns this much trust, and any other costs 1.
 const TRUST_EARNED: u32 = 3;
@@ -19,10 +22,15 @@ const MAX_TRUST: u32 = 96;
 const MAX_SPREAD: u32 = 1 << 14;
 /// A feed that has had no news and no open for this long has lost its job, or the job is busy elsewhere.
 const SILENT_AFTER: Duration = Duration::from_secs(30);
+/// The id of the order that a hint of ranges gives. The next such hint replaces it.
+const HINTED: u64 = u64::MAX;
 
 struct Loader {
     id: u64,
     feed: Feed,
+    /// The thread that last sent a part.
+    sender: u32,
+    /// In samples.
     length: u32,
     is_complete: bool,
     /// It has yet to begin an epoch of the stream.
@@ -36,6 +44,18 @@ impl Loader {
     fn is_spent(&self) -> bool {
         self.is_complete && self.feed.remaining() == 0
     }
+
+    fn is_silent(&self, now: Time) -> bool {
+        now >= self.last_active + SILENT_AFTER
+    }
+
+    fn is_running(&self, now: Time) -> bool {
+        !self.is_spent() && !self.is_silent(now)
+    }
+
+    fn files_in_an_epoch(&self) -> u32 {
+        self.length.saturating_mul(self.feed.files_in_a_sample())
+    }
 }
 
 #[derive(Default)]
@@ -44,12 +64,19 @@ pub struct Scouted {
     loaders: Vec<Loader>,
     trust: u32,
     pub is_believed: bool,
-    /// The files in an epoch, over the loaders that last ran together.
+    /// The files or records in an epoch, over the loaders that last ran together.
     pub length: u32,
     /// Why inference has taken over.
     pub trouble: Option<&'static str>,
     /// How many parts of orders it has taken.
     pub forecasts: u64,
+    pub records: Records,
+    /// Its latest samples were ranges, and not files.
+    pub reads_records: bool,
+    /// Whether that order came from a hint.
+    is_hinted: bool,
+    /// Epochs of records that have yet to be logged.
+    pub ended: Vec<Ended>,
 }
 
 /// What a scout makes of an open that it named.
@@ -74,6 +101,48 @@ impl Scouted {
         self.loaders.iter().any(|loader| loader.feed.contains(file))
     }
 
+    /// Whether an order that is still in force names ranges in the file. One without reports may wait for its job,
+    /// or be all hits, for any time.
+    pub fn expects_ranges_of(&self, file: FileId, now: Time) -> bool {
+        let is_in_force = |loader: &Loader| !loader.is_silent(now) || !loader.feed.has_reports();
+        self.loaders.iter().any(|loader| loader.feed.has_ranges_of(file) && is_in_force(loader))
+    }
+
+    /// The job has opened a file in which an order names ranges.
+    pub fn opened_for_ranges(&mut self, file: FileId, now: Time) {
+        for loader in &mut self.loaders {
+            if loader.feed.has_ranges_of(file) && !loader.feed.has_reports() {
+                loader.last_active = now;
+            }
+        }
+    }
+
+    pub fn has_ranges(&self) -> bool {
+        self.loaders.iter().any(|loader| loader.feed.has_ranges())
+    }
+
+    pub fn has_files(&self) -> bool {
+        self.loaders.iter().any(|loader| loader.feed.has_files())
+    }
+
+    /// The feeds whose ranges are to be planned.
+    pub fn range_feeds(&mut self, now: Time) -> Vec<&mut Feed> {
+        let is_planning = |loader: &&mut Loader| {
+            loader.feed.has_ranges() && !loader.feed.is_empty() && !loader.is_silent(now)
+        };
+        self.loaders.iter_mut().filter(is_planning).map(|loader| &mut loader.feed).collect()
+    }
+
+    pub fn arrival(&self, id: u64, store: &Store) -> Option<Arrival> {
+        let feed = &self.loaders.iter().find(|loader| loader.id == id)?.feed;
+        Some(if feed.is_empty() { Arrival::Arrived } else { feed.arrival(store) })
+    }
+
+    pub fn range_claims(&self) -> u32 {
+        self.loaders.iter().map(|loader| loader.feed.range_claims).sum()
+    }
+
+    /// Of whole files.
     pub fn claims(&self) -> u32 {
         self.loaders.iter().map(|loader| loader.feed.claims).sum()
     }
@@ -82,29 +151,39 @@ impl Scouted {
         self.loaders.iter_mut().for_each(|loader| loader.feed.release_all(store));
     }
 
+    pub fn release_files(&mut self, store: &mut Store) {
+        self.loaders.iter_mut().for_each(|loader| loader.feed.release_files(store));
+    }
+
     pub fn remove(&mut self, id: u64, store: &mut Store) {
         for mut loader in self.loaders.extract_if(.., |loader| loader.id == id) {
             loader.feed.release_all(store);
         }
     }
 
-    pub fn tidy(&mut self, now: Time, store: &mut Store) {
+    pub fn tidy(&mut self, world: &mut World) {
         self.loaders.retain_mut(|loader| {
-            let is_silent = now >= loader.last_active + SILENT_AFTER;
+            let is_silent = loader.is_silent(world.now);
             if is_silent {
-                loader.feed.release_all(store);
+                loader.feed.release_all(&mut world.store);
             }
+            loader.feed.refill(&world.tree);
+            loader.feed.forget_arrived(&world.store);
             !(loader.is_complete && loader.feed.is_empty() || is_silent && loader.is_spent())
         });
     }
 
     fn give_up(&mut self, trouble: &'static str, store: &mut Store) {
         (self.is_believed, self.trust, self.trouble) = (false, 0, Some(trouble));
-        self.release_all(store);
+        self.release_files(store);
     }
 
     /// Takes an open that nothing explains.
     pub fn doubt(&mut self, store: &mut Store) {
+        // A scout has to open a file before it can name ranges in it.
+        if self.has_ranges() {
+            return;
+        }
         self.trust = self.trust.saturating_sub(1);
         if self.trust == 0 && self.is_believed {
             let has_named_more = self.loaders.iter().any(|loader| loader.feed.remaining() > 0);
@@ -129,9 +208,9 @@ impl Scouted {
     /// Those that may plan, and each one's part of `total` files ahead.
     fn planning(&mut self, now: Time, total: u32) -> (Vec<&mut Feed>, u32) {
         let is_believed = self.is_believed;
-        let is_planning = |loader: &&mut Loader| is_believed && now < loader.last_active + SILENT_AFTER;
+        let is_planning = |loader: &&mut Loader| is_believed && !loader.is_silent(now);
         let feeds: Vec<_> = self.loaders.iter_mut().filter(is_planning).map(|l| &mut l.feed).collect();
-        let sharers = feeds.iter().filter(|feed| feed.remaining() > 0).count().max(1);
+        let sharers = feeds.iter().filter(|feed| feed.has_files() && feed.remaining() > 0).count().max(1);
         (feeds, total.div_ceil(sharers as u32))
     }
 
@@ -142,6 +221,7 @@ impl Scouted {
         feeds.sort_by_key(|feed| feed.claims);
         feeds.into_iter().find_map(|feed| {
             let burst = u64::from(feed.spread).saturating_sub(feed.frontier()) as u32;
+            let burst = burst.saturating_mul(feed.files_in_a_sample());
             feed.claim_next(usual.max(burst.min(most)), owner, &mut world.store)
         })
     }
@@ -154,9 +234,11 @@ impl Scouted {
     }
 
     pub fn describe(&self) -> String {
+        let order = if self.is_hinted { "hinted order" } else { "order from the scout" };
         match self.length {
-            0 => "order from the scout".into(),
-            length => format!("{} an epoch; order from the scout", files(length)),
+            0 => order.into(),
+            length if self.reads_records => format!("{} an epoch; {order}", counted(length, "record")),
+            length => format!("{} an epoch; {order}", files(length)),
         }
     }
 
@@ -169,6 +251,7 @@ impl Scouted {
             self.loaders.push(Loader {
                 id: forecast.id,
                 feed: Feed::default(),
+                sender: 0,
                 length: 0,
                 is_complete: false,
                 is_new: !forecast.is_resumed,
@@ -180,16 +263,22 @@ impl Scouted {
                 (self.is_believed, self.trust) = (true, MAX_TRUST);
             }
         }
-        let Some(loader) = self.loaders.iter_mut().find(|loader| loader.id == forecast.id) else {
-            return tick;
-        };
-        let mut unexplained_from = tick;
-        if !forecast.files.is_empty() {
-            loader.feed.extend(&forecast.files);
+        let Some(i) = self.loaders.iter().position(|loader| loader.id == forecast.id) else { return tick };
+        let loader = &mut self.loaders[i];
+        let has_files = forecast.reads.iter().any(Read::is_whole);
+        let unexplained_from = if has_files { loader.unexplained_from } else { tick };
+        loader.feed.extend(&forecast.reads, &world.tree);
+        if !forecast.reads.is_empty() {
             (loader.feed.spread, loader.length) = (forecast.spread.min(MAX_SPREAD), forecast.length);
-            unexplained_from = loader.unexplained_from;
+            (loader.sender, self.is_hinted) = (forecast.sender, forecast.id == HINTED);
+            self.reads_records = loader.feed.has_ranges();
         }
-        (loader.last_active, loader.is_complete) = (world.now, forecast.end == Some(Ending::Complete));
+        loader.last_active = world.now;
+        loader.is_complete |= forecast.end == Some(Ending::Complete);
+        if let Some(done) = forecast.done {
+            let passed = loader.feed.report(done, &mut world.store);
+            self.count_records(i, passed, world.now);
+        }
         if let Some(end) = forecast.end.filter(|&end| end != Ending::Complete) {
             self.remove(forecast.id, &mut world.store);
             // Other ranks' scouts may be well.
@@ -200,23 +289,88 @@ impl Scouted {
         unexplained_from
     }
 
+    /// Takes a whole order of ranges, in place of the last.
+    pub fn hint(&mut self, world: &mut World, ranges: &[Extent], journal: &Journal) {
+        self.remove(HINTED, &mut world.store);
+        let forecast = Forecast { end: Some(Ending::Complete), ..Forecast::new(HINTED) };
+        self.take(world, &forecast, journal, world.now);
+        if let Some(loader) = self.loaders.last_mut() {
+            loader.feed.set_backlog(ranges, &world.tree);
+            loader.length = u32::try_from(ranges.len()).unwrap_or(u32::MAX);
+            (self.is_hinted, self.reads_records) = (true, loader.feed.has_ranges());
+        }
+    }
+
+    /// Whether the thread is a scout's.
+    pub fn is_sender(&self, thread: u32) -> bool {
+        thread != 0 && self.loaders.iter().any(|loader| loader.sender == thread)
+    }
+
+    /// Takes a miss in a file of which an order names ranges. False if no order accounts for it.
+    pub fn missed(&mut self, world: &mut World, extent: Extent, waited: Duration) -> bool {
+        let mut is_explained = false;
+        for i in 0..self.loaders.len() {
+            let loader = &mut self.loaders[i];
+            if !loader.feed.has_ranges_of(extent.file) {
+                continue;
+            }
+            if loader.feed.has_reports() {
+                is_explained = true;
+            } else if let Some(passed) = loader.feed.missed(extent, &mut world.store) {
+                (loader.last_active, is_explained) = (world.now, true);
+                self.count_records(i, passed, world.now);
+            }
+        }
+        self.records.missed(waited);
+        is_explained
+    }
+
+    fn count_records(&mut self, i: usize, passed: Passed, now: Time) {
+        if passed.samples == 0 || !self.loaders[i].feed.has_ranges() {
+            return;
+        }
+        let loader = &mut self.loaders[i];
+        loader.last_active = now;
+        let (length, is_new) = (loader.length, std::mem::take(&mut loader.is_new));
+        let is_endless = !loader.is_complete;
+        let length = self.sum_of_running(now, |loader| loader.length).max(length);
+        let is_overdue = is_endless && length > 0 && self.records.epoch().opens >= length.into();
+        if (is_overdue || (is_new && self.is_first_rank(i, now)))
+            && let Some(report) = self.records.begin_epoch()
+        {
+            self.ended.push(Ended { report, order: Some(self.describe()) });
+        }
+        self.length = if is_new { length } else { length.max(self.length) };
+        (self.is_believed, self.trust, self.trouble) = (true, MAX_TRUST, None);
+        self.records.passed(now, passed);
+    }
+
+    fn sum_of_running(&self, now: Time, count: impl Fn(&Loader) -> u32) -> u32 {
+        self.loaders.iter().filter(|loader| loader.is_running(now)).map(count).fold(0, u32::saturating_add)
+    }
+
+    /// Ranks begin an epoch together, and the first of them begins the stream's.
+    fn is_first_rank(&self, i: usize, now: Time) -> bool {
+        let has_begun = |loader: &Loader| (1..u64::from(loader.length / 2)).contains(&loader.feed.frontier());
+        let mut others = self.loaders.iter().filter(|loader| loader.id != self.loaders[i].id);
+        !others.any(|loader| loader.is_running(now) && has_begun(loader))
+    }
+
     /// Offers the loaders the open at `tick`, in an epoch that has had `opens` so far.
     pub fn explain(&mut self, world: &mut World, file: FileId, tick: Tick, opens: u64) -> Option<Explained> {
         let (i, claimed) = self.accept(file, world.now, &mut world.store)?;
-        let loaders = &mut self.loaders;
-        let loader = &mut loaders[i];
+        let loader = &mut self.loaders[i];
         loader.unexplained_from = loader.unexplained_from.max(tick + 1);
+        if loader.feed.has_ranges() {
+            // Its epochs are counted in records.
+            return Some(Explained { claimed, begins_epoch: false, length: self.length });
+        }
         let (is_new, is_endless) = (std::mem::take(&mut loader.is_new), !loader.is_complete);
-        let running = || loaders.iter().filter(|l| !l.is_spent() && world.now < l.last_active + SILENT_AFTER);
-        let length = running().fold(0, |sum: u32, loader| sum.saturating_add(loader.length));
-        // Ranks begin an epoch together, and the first of them begins the stream's.
-        let has_begun = |loader: &Loader| {
-            loader.id != loaders[i].id && (1..u64::from(loader.length / 2)).contains(&loader.feed.frontier())
-        };
+        let length = self.sum_of_running(world.now, Loader::files_in_an_epoch);
         let is_overdue = is_endless && length > 0 && opens >= length.into();
         Some(Explained {
             claimed,
-            begins_epoch: is_overdue || (is_new && !running().any(has_begun)),
+            begins_epoch: is_overdue || (is_new && self.is_first_rank(i, world.now)),
             length: if is_new { length } else { length.max(self.length) },
         })
     }

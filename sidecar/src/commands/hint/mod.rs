@@ -1,5 +1,7 @@
 //! `foreread hint`.
 
+mod ranges;
+
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -8,6 +10,7 @@ use clap::{ArgGroup, Args};
 use foreread_host::mount_table::MountTable;
 use foreread_volume::steer::PathHint;
 
+use self::ranges::RangeList;
 use super::lists::{PathList, read_indices};
 use super::wording::counted;
 use crate::control::client::Client;
@@ -29,11 +32,14 @@ pub struct HintArgs {
     /// The files that are about to be opened, in order
     #[arg(long, group = "hint", value_name = "FILE")]
     order: Option<PathBuf>,
+    /// The byte ranges that are about to be read, in order: a path, an offset and a length to a line
+    #[arg(long, group = "hint", value_name = "FILE")]
+    ranges: Option<PathBuf>,
     /// The indices that the sampler is about to yield
     #[arg(long, group = "hint", value_name = "FILE")]
     indices: Option<PathBuf>,
     /// The length of the dataset that the indices refer to
-    #[arg(long, value_name = "N", conflicts_with_all = ["seed", "list", "order"])]
+    #[arg(long, value_name = "N", conflicts_with_all = ["seed", "list", "order", "ranges"])]
     len: Option<u32>,
 }
 
@@ -41,6 +47,11 @@ impl HintArgs {
     pub fn run(self) -> anyhow::Result<()> {
         let (mount, path) = MountTable::read()?.find(&self.path)?;
         let mut client = Client::connect(&mount)?;
+        if let Some(file) = &self.ranges {
+            let source = PathBuf::from(client.status()?.source);
+            let hint = RangeList::read(file)?.into_hint(&path, &mount, &source)?;
+            return client.hint(hint).map(drop);
+        }
         let Some(file) = self.list.as_ref().or(self.order.as_ref()) else {
             let hint = match &self.indices {
                 Some(file) => PathHint::Indices { len: self.len, indices: read_indices(file)? },

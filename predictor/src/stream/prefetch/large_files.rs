@@ -1,0 +1,289 @@
+//! What is done for large files that are read in parts, with no order to go by.
+//!
+//! It is the ski-rental problem. Each miss pays rent, and a file is *bought*, that is, fetched whole, once its rent
+//! nears the time that this takes. A purchase needs room, and stops being made while earlier ones go unread.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+
+use crate::store::{MAX_WINDOW_FILE, Owner};
+use crate::world::World;
+use crate::{Action, Extent, FileId, Outcome, PIECE, Tier, Time, UserId};
+
+const MAX_FILES: usize = 4096;
+const MAX_THREADS: usize = 4096;
+/// A file is bought when its rent is this share of its price: the job need not wait for the purchase.
+const RENT_SHARE: f64 = 0.25;
+/// Fewer steps from one miss to the next do not show how a file is read.
+const STEPS_TO_BUY: u32 = 12;
+/// The same for a whole stream, whose files are then taken for a dataset's.
+const STEPS_TO_VOUCH: u32 = 48;
+/// Bytes a second, until a purchase has been timed.
+const ASSUMED_BANDWIDTH: f64 = 200e6;
+const MAX_PIECES_IN_FLIGHT: u32 = 16;
+/// A purchase is given up when its file has been closed for this long.
+const LEFT_AFTER: Duration = Duration::from_secs(2);
+/// Purchases stop while they exceed twice what was read of them by this many files.
+const FILES_ON_CREDIT: f64 = 4.0;
+/// An open after a longer pause begins another visit to the file.
+const VISIT_PAUSE: Duration = Duration::from_millis(200);
+/// The weight of each earlier visit in the share that is read.
+const VISIT_FADING: f64 = 0.75;
+const VISITS_TO_JUDGE: u32 = 4;
+
+/// Steps from one of a thread's misses in a file to its next.
+#[derive(Clone, Copy, Default)]
+struct Steps {
+    all: u32,
+    /// Those that lead back by over an eighth of the file: 38% of a shuffle's, and hardly any of a reader that goes
+    /// through the file, however it skips.
+    leaps_back: u32,
+}
+
+impl Steps {
+    fn add(&mut self, is_leap_back: bool) {
+        self.all = self.all.saturating_add(1);
+        self.leaps_back = self.leaps_back.saturating_add(is_leap_back.into());
+    }
+
+    fn are_shuffled(&self) -> bool {
+        self.leaps_back >= self.all.div_ceil(4)
+    }
+}
+
+/// The misses of a file since it was last considered for a purchase.
+#[derive(Default)]
+struct Rent {
+    since: Time,
+    waited: Duration,
+    steps: Steps,
+}
+
+#[derive(Default)]
+struct LargeFile {
+    size: u64,
+    last_active: Time,
+    rent: Option<Rent>,
+    missed_bytes: u64,
+    /// Before the purchase.
+    opens: u64,
+    is_bought: bool,
+    /// Since the purchase.
+    used_bytes: u64,
+    /// It has had an open, and no close has yet shown what this visit reads.
+    is_newly_visited: bool,
+}
+
+impl LargeFile {
+    /// How far the purchase falls short of paying for itself, in bytes.
+    fn debt(&self) -> f64 {
+        if self.is_bought { self.size as f64 - 2.0 * self.used_bytes.min(self.size) as f64 } else { 0.0 }
+    }
+}
+
+#[derive(Default)]
+pub struct LargeFiles {
+    files: HashMap<FileId, LargeFile>,
+    last_misses: HashMap<u32, Extent>,
+    steps: Steps,
+    /// Readers leap about in the files as only a shuffle does.
+    pub is_shuffled: bool,
+    /// Of the files that are no longer in the table, less what misses have paid off.
+    old_debt: f64,
+    /// What is left to fetch of each purchase.
+    purchases: VecDeque<Extent>,
+    pieces_in_flight: u32,
+    bandwidth: Option<f64>,
+    /// Fading sums over the latest visits: the bytes that were read, and the sizes of the files.
+    read_bytes: f64,
+    visited_bytes: f64,
+    visits: u32,
+}
+
+impl LargeFiles {
+    /// Whether a file's readers want so little of it that fetching it for them would waste the most.
+    pub fn are_read_in_part(&self) -> bool {
+        self.visits >= VISITS_TO_JUDGE && 2.0 * self.read_bytes < self.visited_bytes
+    }
+
+    pub fn is_bought(&self, file: FileId) -> bool {
+        self.files.get(&file).is_some_and(|known| known.is_bought)
+    }
+
+    fn touch(&mut self, world: &World, file: FileId) -> Option<&mut LargeFile> {
+        let size = world.tree.size(file).filter(|&size| size > MAX_WINDOW_FILE)?;
+        if self.files.len() >= MAX_FILES && !self.files.contains_key(&file) {
+            self.forget_idlest();
+        }
+        let known =
+            self.files.entry(file).or_insert(LargeFile { is_newly_visited: true, ..LargeFile::default() });
+        if known.is_bought && (known.size != size || !world.store.holds(file)) {
+            self.old_debt += known.debt();
+            *known = LargeFile::default();
+        }
+        known.size = size;
+        Some(known)
+    }
+
+    fn forget_idlest(&mut self) {
+        let mut by_age: Vec<_> = self.files.iter().map(|(&file, known)| (known.last_active, file)).collect();
+        by_age.sort_unstable();
+        for &(_, file) in &by_age[..MAX_FILES / 4] {
+            self.forget(file);
+        }
+    }
+
+    fn forget(&mut self, file: FileId) {
+        self.old_debt += self.files.remove(&file).map_or(0.0, |known| known.debt());
+    }
+
+    pub fn opened(&mut self, world: &World, file: FileId) {
+        let Some(known) = self.touch(world, file) else { return };
+        known.is_newly_visited |= world.now > known.last_active + VISIT_PAUSE && !world.store.is_open(file);
+        known.opens += u64::from(!known.is_bought);
+        known.last_active = world.now;
+    }
+
+    pub fn closed(&mut self, world: &World, file: FileId, bytes_read: Option<u64>) {
+        let Some(known) = self.touch(world, file) else { return };
+        known.last_active = world.now;
+        if known.is_bought {
+            // Unseen, a handle is taken to read what earlier ones did. One that lasted through it all read plenty.
+            let usual = if known.opens > 1 { known.missed_bytes / known.opens } else { known.size };
+            known.used_bytes = known.used_bytes.saturating_add(bytes_read.unwrap_or(usual));
+        }
+        // With no bytes, the kernel's own pages may have served the reader.
+        let Some(bytes) = bytes_read.filter(|&bytes| bytes > 0) else { return };
+        let (size, is_new_visit) = (known.size, std::mem::take(&mut known.is_newly_visited));
+        if is_new_visit {
+            self.read_bytes *= VISIT_FADING;
+            self.visited_bytes = self.visited_bytes * VISIT_FADING + size as f64;
+            self.visits = self.visits.saturating_add(1);
+        }
+        self.read_bytes += bytes.min(size) as f64;
+    }
+
+    pub fn missed(&mut self, world: &mut World, owner: Owner, extent: Extent, thread: u32, waited: Duration) {
+        if self.last_misses.len() >= MAX_THREADS {
+            self.last_misses.clear();
+        }
+        let last = self.last_misses.insert(thread, extent);
+        let Some(known) = self.touch(world, extent.file) else { return };
+        known.last_active = world.now;
+        known.missed_bytes = known.missed_bytes.saturating_add(extent.len);
+        let (size, is_bought) = (known.size, known.is_bought);
+        // Across files, the offsets still compare: a reader that goes through each file leaps back once in it.
+        let is_leap_back = last.map(|last| last.offset.saturating_sub(extent.offset) > size / 8);
+        let rent = known.rent.get_or_insert(Rent { since: world.now, ..Rent::default() });
+        rent.waited = rent.waited.saturating_add(waited);
+        if let Some(is_leap_back) = is_leap_back {
+            rent.steps.add(is_leap_back);
+        }
+        let (since, paid, steps) = (rent.since, rent.waited, rent.steps);
+        if let Some(is_leap_back) = is_leap_back.filter(|_| last.is_some_and(|last| last.file == extent.file))
+        {
+            self.judge_stream(is_leap_back);
+        }
+        self.old_debt = (self.old_debt - 2.0 * extent.len as f64).max(-FILES_ON_CREDIT * size as f64);
+        let price = size as f64 / self.bandwidth.unwrap_or(ASSUMED_BANDWIDTH);
+        let is_due = steps.all >= STEPS_TO_BUY && paid.as_secs_f64() >= RENT_SHARE * price;
+        if !is_due || is_bought || world.fetches.is_fetching(extent.file) {
+            return;
+        }
+        // A reader that goes through the file is served by reading ahead of it.
+        let whole = Extent { file: extent.file, offset: 0, len: size };
+        let is_scattered = steps.leaps_back >= steps.all.div_ceil(8);
+        let is_bought =
+            is_scattered && self.has_credit(world, size) && self.make_room(world, owner, whole, since);
+        if is_bought {
+            self.purchases.push_back(whole);
+        }
+        if let Some(known) = self.files.get_mut(&extent.file) {
+            (known.rent, known.is_bought) = (None, is_bought);
+        }
+    }
+
+    fn judge_stream(&mut self, is_leap_back: bool) {
+        self.steps.add(is_leap_back);
+        if self.steps.all >= STEPS_TO_VOUCH {
+            self.is_shuffled = self.steps.are_shuffled();
+            self.steps = Steps::default();
+        }
+    }
+
+    /// A file that is open may yet be read to its end.
+    fn has_credit(&self, world: &World, size: u64) -> bool {
+        let closed = self.files.iter().filter(|&(&file, _)| !world.store.is_open(file));
+        let debt: f64 = closed.map(|(_, known)| known.debt()).sum();
+        self.old_debt + debt <= FILES_ON_CREDIT * size as f64
+    }
+
+    /// Gives the whole file room on disk. It replaces files that have been idle for as long as it has paid rent, but
+    /// only if those in use meanwhile fit together. Otherwise each purchase would undo another.
+    fn make_room(&mut self, world: &mut World, owner: Owner, whole: Extent, since: Time) -> bool {
+        let store = &mut world.store;
+        let needed = whole.len.saturating_sub(store.room_of(whole.file));
+        let mut lacking = needed.saturating_sub(store.room_for_segments(owner, needed));
+        if lacking > 0 {
+            let is_in_use =
+                |file: FileId, known: &LargeFile| known.last_active >= since || store.is_open(file);
+            let in_use = self.files.iter().filter(|&(&file, known)| is_in_use(file, known));
+            let working_set = in_use.map(|(_, known)| known.size).fold(0, u64::saturating_add);
+            let is_spare = |file| store.owner(file) == owner && store.is_evictable(file);
+            let idle = self.files.iter().filter(|&(&file, known)| !is_in_use(file, known) && is_spare(file));
+            let mut idle: Vec<_> = idle.map(|(&file, known)| (known.last_active, file)).collect();
+            idle.sort_unstable_by(|a, b| b.cmp(a));
+            let spare: u64 = idle.iter().map(|&(_, file)| store.room_of(file)).sum();
+            if working_set > store.disk_share(owner) / 4 * 3 || spare < lacking {
+                return false;
+            }
+            while lacking > 0
+                && let Some((_, victim)) = idle.pop()
+            {
+                lacking = lacking.saturating_sub(store.room_of(victim));
+                store.evict(victim);
+                self.forget(victim);
+            }
+        }
+        store.plan_range(whole, Some(whole.len)) == Tier::Disk
+    }
+
+    /// Purchases take turns, piece by piece.
+    pub fn next_action(&mut self, world: &World, user: UserId) -> Option<Action> {
+        while self.pieces_in_flight < MAX_PIECES_IN_FLIGHT {
+            let rest = self.purchases.pop_front()?;
+            let Some(extent) = rest.pieces().next() else { continue };
+            let Some(known) = self.files.get_mut(&rest.file).filter(|known| known.is_bought) else {
+                continue;
+            };
+            let is_left = !world.store.is_open(rest.file) && world.now > known.last_active + LEFT_AFTER;
+            if is_left || !world.store.has_room_for(extent) {
+                // A later miss may buy the rest.
+                self.forget(rest.file);
+                continue;
+            }
+            self.purchases.push_back(Extent::new(rest.file, rest.offset + PIECE..rest.end()));
+            let action = Action::FetchRange { extent, user, tier: Tier::Disk, ahead: false };
+            if !world.fetches.is_in_flight(action) {
+                self.pieces_in_flight += 1;
+                return Some(action);
+            }
+        }
+        None
+    }
+
+    /// A piece of a purchase has ended.
+    pub fn finished(&mut self, file: FileId, outcome: Outcome) {
+        match outcome {
+            Outcome::Done { bytes: PIECE.., took } => {
+                let rate = PIECE as f64 * f64::from(self.pieces_in_flight) / took.as_secs_f64().max(1e-6);
+                self.bandwidth = Some(self.bandwidth.map_or(rate, |mean| mean + (rate - mean) / 32.0));
+            }
+            Outcome::Failed | Outcome::Refused => self.forget(file),
+            _ => {}
+        }
+        self.pieces_in_flight = self.pieces_in_flight.saturating_sub(1);
+    }
+}

@@ -1,0 +1,57 @@
+//! Counts the samples of a stream that reads ranges, which make no opens to count.
+
+use std::time::Duration;
+
+use crate::track::Passed;
+use crate::{EpochReport, StreamUsage, Time};
+
+#[derive(Default)]
+pub struct Records {
+    /// When the present epoch's first record was read, and its latest.
+    span: Option<(Time, Time)>,
+    read: u64,
+    predicted: u64,
+    misses: u64,
+    stalled: Duration,
+    epochs_ended: u32,
+    /// The sums of those epochs.
+    ended: StreamUsage,
+}
+
+impl Records {
+    pub fn passed(&mut self, now: Time, passed: Passed) {
+        self.span = Some((self.span.map_or(now, |(start, _)| start), now));
+        self.read = self.read.saturating_add(passed.samples);
+        self.predicted += passed.predicted;
+    }
+
+    pub fn missed(&mut self, waited: Duration) {
+        self.misses += 1;
+        self.stalled = self.stalled.saturating_add(waited);
+    }
+
+    /// Each miss is taken to be of another record, so the hits are a lower bound.
+    pub fn epoch(&self) -> EpochReport {
+        EpochReport {
+            number: self.epochs_ended + 1,
+            elapsed: self.span.map_or(Duration::ZERO, |(start, latest)| latest - start),
+            opens: self.read,
+            hits: self.read.saturating_sub(self.misses),
+            predicted: self.predicted,
+            stalled: self.stalled,
+        }
+    }
+
+    /// Returns the epoch that this ends, unless it had no records.
+    pub fn begin_epoch(&mut self) -> Option<EpochReport> {
+        let report = Some(self.epoch()).filter(|report| report.opens > 0)?;
+        *self = Records { epochs_ended: report.number, ended: self.usage(), ..Records::default() };
+        Some(report)
+    }
+
+    pub fn usage(&self) -> StreamUsage {
+        let mut usage = self.ended.clone();
+        usage.add(&self.epoch());
+        usage
+    }
+}
