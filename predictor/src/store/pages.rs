@@ -1,7 +1,8 @@
 //! The ledger of ranges in RAM, page by page, since samples share pages: an index, or the edges of two records.
 //!
 //! A page stays while a sample claims it or a fetch is bringing it. After that it is idle, and the page that has been
-//! idle for longest goes first.
+//! idle for longest goes first. Index pages go last: a library that caches its index reads a page once in each process,
+//! so the scout names it only once, and the last worker wants it much later.
 
 use std::collections::VecDeque;
 
@@ -15,6 +16,7 @@ struct Page {
     fetches: u32,
     /// It is here, or on its way. Otherwise its next claim fetches it.
     is_fetched: bool,
+    is_index: bool,
     /// The entry of the idle queue that stands for it. Earlier ones no longer do.
     turn: u64,
 }
@@ -29,8 +31,8 @@ impl Page {
 pub struct Pages {
     pages: HashMap<(FileId, u64), Page>,
     idle_pages: u64,
-    /// Ranges in which pages became idle, each with its turn. The oldest first.
-    idle: VecDeque<(Extent, u64)>,
+    /// Ranges in which pages became idle, each with its turn. The oldest first, and index pages in the second.
+    idle: [VecDeque<(Extent, u64)>; 2],
     turns: u64,
     released: Vec<Extent>,
 }
@@ -85,6 +87,13 @@ impl Pages {
         absent
     }
 
+    /// The pages must be claimed.
+    pub fn mark_index(&mut self, extent: Extent) {
+        for key in keys(extent) {
+            self.pages.entry(key).and_modify(|page| page.is_index = true);
+        }
+    }
+
     /// A fetch brings these pages too, though no sample claims them.
     pub fn begin_fetch(&mut self, extent: Extent) {
         for key in keys(extent) {
@@ -107,29 +116,34 @@ impl Pages {
 
     fn loosen(&mut self, extent: Extent, change: impl Fn(&mut Page)) {
         self.turns += 1;
-        let idle_before = self.idle_pages;
+        let mut has_idled = [false; 2];
         for key in keys(extent) {
             let Some(page) = self.pages.get_mut(&key).filter(|page| !page.is_idle()) else { continue };
             change(page);
-            page.turn = self.turns;
-            self.idle_pages += u64::from(page.is_idle());
+            if page.is_idle() {
+                page.turn = self.turns;
+                self.idle_pages += 1;
+                has_idled[usize::from(page.is_index)] = true;
+            }
         }
-        if self.idle_pages > idle_before {
-            self.idle.push_back((extent, self.turns));
-        }
-        // Where all pages fit, no eviction ever takes the outdated entries.
-        if self.idle.len() > 2 * self.pages.len() + 1024 {
-            let pages = &self.pages;
-            let is_current = |key, turn| pages.get(&key).is_some_and(|page: &Page| page.turn == turn);
-            self.idle.retain(|&(extent, turn)| keys(extent).any(|key| is_current(key, turn)));
+        for (queue, _) in self.idle.iter_mut().zip(has_idled).filter(|&(_, has_idled)| has_idled) {
+            queue.push_back((extent, self.turns));
+            // Where all pages fit, no eviction ever takes the outdated entries.
+            if queue.len() > 2 * self.pages.len() + 1024 {
+                let is_current =
+                    |key, turn| self.pages.get(&key).is_some_and(|page: &Page| page.turn == turn);
+                queue.retain(|&(extent, turn)| keys(extent).any(|key| is_current(key, turn)));
+            }
         }
     }
 
-    /// Gives up the range that has been idle for longest. False if there is none.
+    /// Gives up the range that is next in line. False if there is none.
     pub fn evict(&mut self) -> bool {
-        let Some((extent, turn)) = self.idle.pop_front() else { return false };
+        let is_index = self.idle[0].is_empty();
+        let Some((extent, turn)) = self.idle[usize::from(is_index)].pop_front() else { return false };
+        let is_due = |page: &Page| page.is_idle() && page.turn == turn && page.is_index == is_index;
         for key in keys(extent) {
-            if self.pages.get(&key).is_some_and(|page| page.is_idle() && page.turn == turn) {
+            if self.pages.get(&key).is_some_and(is_due) {
                 self.pages.remove(&key);
                 self.idle_pages -= 1;
                 append(&mut self.released, key);

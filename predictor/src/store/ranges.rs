@@ -31,6 +31,11 @@ impl Store {
         self.pages.release(extent);
     }
 
+    /// Has the pages of a claimed range outlast others, once they are idle.
+    pub fn mark_index(&mut self, extent: Extent) {
+        self.pages.mark_index(extent);
+    }
+
     /// Makes room for the pages between two ranges, so that one fetch can bring both. False if there is none.
     pub fn bridge(&mut self, gap: Extent) -> bool {
         let has_room = self.pages.cost(gap) <= self.spare_memory();

@@ -22,6 +22,8 @@ const MAX_SAMPLE: u64 = 1 << 62;
 const MIN_SLACK: u64 = 16;
 /// A range is compared with this many of its sample's latest, since a scout names it again in each wave.
 const REPEAT_REACH: usize = 64;
+/// An urgent range up to this long is taken for a part of an index.
+const MAX_INDEX_BYTES: u64 = 16 << 10;
 const MARKERS_IN_A_LOOKAHEAD: u64 = 8;
 /// A miss is looked for among this many entries past the plan. Further off, a match may well be chance.
 const MISS_REACH: usize = 256;
@@ -359,6 +361,9 @@ impl Feed {
                 self.range_claims += 1;
             }
             self.urgent.pop_front();
+            if entry.extent.len <= MAX_INDEX_BYTES {
+                store.mark_index(entry.extent);
+            }
             if store.is_arriving(entry.extent) && self.awaited.len() < MAX_ENTRIES {
                 self.awaited.push(entry.extent);
             }

@@ -258,6 +258,15 @@ fn an_index_page_that_all_samples_share_is_fetched_once() {
 }
 
 #[test]
+fn an_index_page_that_the_scout_names_once_outlasts_the_records() {
+    let (mut mount, all) = (Mount::new(1, 1 << 40, 0), records(1, 3000, RECORD));
+    let extent = Extent { file: FileId(1), offset: 1 << 30, len: 100 };
+    mount.forecast(1, vec![Read { sample: Some(0), extent, is_urgent: true }], 0, 3000);
+    mount.scouted_epoch(1, &all);
+    assert!(mount.holds(extent) && !mount.holds(all[0]));
+}
+
+#[test]
 fn a_hint_of_ranges_is_followed_by_a_few_misses() {
     for (len, count) in [(RECORD, 5000), (PAGE, 80_000)] {
         let mut mount = Mount::new(1, count * len, 0);
