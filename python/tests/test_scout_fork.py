@@ -1,5 +1,6 @@
 """The job does not notice that it is forked: not in its libraries, memory, files, children or signals."""
 
+import contextlib
 import ctypes
 import fcntl
 import itertools
@@ -234,6 +235,28 @@ def test_the_library_loads_from_a_noexec_directory(site, run_job, library, tmp_p
     finally:
         subprocess.run(["umount", "-l", closed])
     site.assert_read_ahead()
+
+
+def test_each_source_is_scouted_when_it_is_a_mount_point_itself(tmp_path):
+    """A NAS always is. Two runs are nested here, and each names one source."""
+    sources = [tmp_path / "a", tmp_path / "b"]
+    script = (
+        "import sys, support, torch\n"
+        "files = support.Files('/', [f'{root}/{i}.jpg' for root in sys.argv[1:] for i in range(50)])\n"
+        "support.train(torch.utils.data.DataLoader(files, 10, shuffle=True))\n"
+        "for root in sys.argv[1:]: support.subprocess.run([support.BINARY, 'status', root])"
+    )
+    with contextlib.ExitStack() as stack:
+        command = []
+        for source in sources:
+            source.mkdir()
+            subprocess.run(["mount", "-t", "tmpfs", "none", source], check=True)
+            stack.callback(subprocess.run, ["umount", "-l", source])
+            make_files(source, 50, "{number}.jpg")
+            command += [BINARY, "run", source, "--cache-dir", f"{source}.cache", "--"]
+        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+        said = subprocess.check_output([*command, sys.executable, "-c", script, *sources], env=environment)
+    assert said.count(b"order from the scout") == 2, said
 
 
 def test_a_later_run_removes_a_killed_runs_files_and_no_others(site, tmp_path):

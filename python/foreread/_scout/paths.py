@@ -23,17 +23,19 @@ class Mount(NamedTuple):
 def mount_table() -> list[Mount]:
     with open("/proc/self/mountinfo", "rb") as table:
         rows = [line.rstrip(b"\n").split(b" ") for line in table]
+    # The table is in no order. A mount hides its parent if both are at one point.
+    hidden = {(row[1], row[4]) for row in rows if row[0] != row[1]}
     return [
         Mount(_unescape(row[3]), _unescape(row[4]), row[row.index(b"-") + 1], row[-1].split(b","))
         for row in rows
+        if (row[0], row[4]) not in hidden
     ]
 
 
 def find_mounts() -> list[bytes]:
     """The mount points of the foreread mounts that this process sees, the deepest first."""
-    # A later mount hides an earlier one at the same point.
-    types = {mount.point: mount.kind for mount in mount_table()}
-    return sorted((point for point, kind in types.items() if kind == b"fuse.foreread"), key=len, reverse=True)
+    points = {mount.point for mount in mount_table() if mount.kind == b"fuse.foreread"}
+    return sorted(points, key=len, reverse=True)
 
 
 def mounts_holding(paths: list[bytes]) -> list[bytes]:
