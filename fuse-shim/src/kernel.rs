@@ -4,10 +4,12 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fuser::{InitFlags, SessionACL};
 
 use crate::dispatch::Dispatch;
+use crate::drain::Drain;
 use crate::notices::Notices;
 use crate::runner::Runner;
 use crate::spare::SpareThread;
@@ -33,6 +35,7 @@ pub struct Kernel {
     /// `None` where a thread may not have a descriptor table of its own.
     notices: Option<Notices>,
     pub(crate) features: InitFlags,
+    pub(crate) drain: Drain,
 }
 
 fn message(code: i32, request: u64, body: &[&[u8]]) -> Vec<u8> {
@@ -54,7 +57,7 @@ impl Kernel {
     /// Call it before the process opens files whose close could wait.
     pub fn new(Connection { device, features }: Connection) -> Kernel {
         let notices = Notices::start(&device).ok();
-        Kernel { device, notices, features: InitFlags::from_bits_retain(features) }
+        Kernel { device, notices, features: InitFlags::from_bits_retain(features), drain: Drain::default() }
     }
 
     /// How many requests may use a local disk without [`crate::Call::may_wait`], and leave a thread for the rest.
@@ -62,11 +65,21 @@ impl Kernel {
         std::thread::available_parallelism().map_or(2, usize::from).clamp(2, 16)
     }
 
+    /// One more is the spare thread, and another answers while the rest wait for a stuck cache disk.
+    fn threads() -> usize {
+        Kernel::readers() + 2
+    }
+
+    /// Stops taking requests for good, and returns whether those that were taken have all been answered. Another
+    /// process must make requests meanwhile.
+    pub fn drain(&self, limit: Duration) -> bool {
+        self.drain.run(Kernel::threads(), limit)
+    }
+
     /// Serves until the mount is gone. With `resumed`, it first recovers what a dead server had read.
     pub fn serve<F: FileSystem>(self: &Arc<Self>, fs: Arc<F>, resumed: bool) -> io::Result<()> {
         let mut config = fuser::Config::default();
-        // One more is the spare thread, and another answers while the rest wait for a stuck cache disk.
-        config.n_threads = Some(Kernel::readers() + 2);
+        config.n_threads = Some(Kernel::threads());
         let resent = resumed && self.features.contains(InitFlags::FUSE_HAS_RESEND);
         let (spare, signs) = SpareThread::new();
         let runner = Runner::new(fs, self.clone(), spare.clone(), resumed && !resent);

@@ -6,6 +6,7 @@
 
 mod convert;
 mod dispatch;
+mod drain;
 mod interrupts;
 mod kernel;
 mod mount;

@@ -104,6 +104,7 @@ impl<F: FileSystem> Runner<F> {
         work: impl Fn(&F, &Call) -> Result<T> + Send + 'static,
         send: impl FnOnce(R, &Call, T) + Send + 'static,
     ) {
+        let _reading = self.kernel.drain.reading();
         let call = self.call_of(req);
         match work(&self.fs, &call) {
             Ok(value) => return send(reply, &call, value),
@@ -128,6 +129,7 @@ impl<F: FileSystem> Runner<F> {
         work: impl Fn(&F, &Call, &[u8]) -> Result<T> + Send + 'static,
         send: impl FnOnce(R, &Call, T) + Send + 'static,
     ) {
+        let _reading = self.kernel.drain.reading();
         if let Some(_turn) = self.spare_thread.try_take() {
             let pending = self.make_pending(self.call_of(req), Wait::Change, reply);
             return pending.complete(|fs, call| work(fs, call, data), send);
@@ -156,7 +158,13 @@ impl<F: FileSystem> Runner<F> {
             move || aborted.lock().take().into_iter().for_each(|reply| reply.fail(wait.early_answer()));
         self.interrupts.begin(call.id, call.thread, wait, Box::new(abort));
         let call = Call { can_wait: true, ..call };
-        Pending { fs: self.fs.clone(), interrupts: self.interrupts.clone(), call, reply }
+        Pending {
+            fs: self.fs.clone(),
+            interrupts: self.interrupts.clone(),
+            call,
+            reply,
+            _unanswered: self.kernel.drain.unanswered(),
+        }
     }
 }
 
@@ -166,11 +174,12 @@ struct Pending<F, R> {
     interrupts: Arc<Interrupts>,
     call: Call,
     reply: Arc<Mutex<Option<R>>>,
+    _unanswered: Arc<()>,
 }
 
 impl<F: FileSystem, R: Answer> Pending<F, R> {
     fn complete<T>(self, work: impl Fn(&F, &Call) -> Result<T>, send: impl FnOnce(R, &Call, T)) {
-        let Pending { fs, interrupts, call, reply } = self;
+        let Pending { fs, interrupts, call, reply, _unanswered } = self;
         let mut result = Err(Error::WouldWait);
         while matches!(result, Err(Error::WouldWait)) && interrupts.goes_on(call.id) {
             result = work(&fs, &call);

@@ -7,7 +7,6 @@ mod control;
 mod demo;
 mod job;
 mod mount;
-mod preflight;
 mod scout;
 mod settings;
 mod shared_mount;

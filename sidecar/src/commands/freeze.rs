@@ -16,7 +16,7 @@ use foreread_proto::units::{format_count, format_size};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::wording::counted;
-use crate::preflight;
+use crate::mount::preflight;
 
 /// Ultralytics replaces its `labels.cache` when that is out of date, and could not if it were frozen.
 const CACHES: &[u8] = b"*.cache";

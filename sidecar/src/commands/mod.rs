@@ -25,13 +25,13 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::error::{ContextKind, ErrorKind};
+use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use foreread_proto::control::Operation;
-use foreread_proto::text::printable;
 use foreread_sim::cli::{SimArgs, TraceArgs, TuneArgs};
 
 use crate::job::shepherd::ShepherdArgs;
+use crate::settings::first_line;
 
 /// The exit status for a command line that does not parse, as in other tools.
 const USAGE: u8 = 2;
@@ -153,20 +153,6 @@ pub fn main() -> anyhow::Result<ExitCode> {
         Command::Serve(_) => mount::serve(),
     }?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Clap's complaint about a value, without the usage that follows it.
-pub fn first_line(error: &clap::Error) -> String {
-    let parts =
-        (error.get(ContextKind::InvalidArg).map(ToString::to_string), std::error::Error::source(error));
-    let line = match parts {
-        (Some(flag), Some(cause)) => {
-            let flag = flag.split([' ', '[']).next().unwrap_or_default();
-            format!("{flag}: {cause}")
-        }
-        _ => error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned(),
-    };
-    printable(line.as_bytes())
 }
 
 /// The commands that users are meant to see. Completion scripts would offer the hidden ones too.

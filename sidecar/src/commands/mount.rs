@@ -10,10 +10,11 @@ use sd_notify::NotifyState;
 
 use super::{background, verdict, wording};
 use crate::cache_dir::budget::Account;
+use crate::control;
 use crate::control::report::Report;
+use crate::mount::{self, preflight};
 use crate::settings::live::Live;
 use crate::settings::{Launch, Options, Place, Scope, reload};
-use crate::{control, mount, preflight};
 
 pub const SETTINGS_HELP: &str = "Each option is also a variable (FOREREAD_CACHE_SIZE=50G) and a key of the config \
     file (cache-size = \"50G\"). A flag wins over a variable, and a variable over the file.";

@@ -16,9 +16,10 @@ use super::mount::SETTINGS_HELP;
 use super::{USAGE, suggest, unmapped_groups};
 use crate::control::client::Client;
 use crate::job::{self, Job};
+use crate::mount::preflight;
 use crate::settings::{self, Launch, Options, Place, Scope};
 use crate::shared_mount::{Lease, NoNamespace, view};
-use crate::{cache_dir, preflight, scout};
+use crate::{cache_dir, scout};
 
 pub const NO_SEPARATOR: &str =
     "`run` found no command; put `--` before it, as in `foreread run /mnt/nas -- python train.py`";

@@ -12,13 +12,14 @@ use foreread_volume::config::Config;
 
 use super::handover::Handover;
 use super::namespace::is_in_user_namespace;
+use super::preflight;
 
 /// A file that the kernel reads by itself must be on a file system stacked less deep than the mount.
 const OVERLAYFS: u32 = 0x794c_7630;
 
 pub fn attach(config: &Config, point: &Path) -> anyhow::Result<Handover> {
-    let frozen = crate::preflight::load_frozen(config)?;
-    if let Some(warning) = crate::preflight::serial_opens(&config.source) {
+    let frozen = preflight::load_frozen(config)?;
+    if let Some(warning) = preflight::serial_opens(&config.source) {
         tracing::warn!("{warning}");
     }
     let kernel_checks_modes = config.allow_other && !rustix::process::geteuid().is_root();

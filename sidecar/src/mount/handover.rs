@@ -1,6 +1,7 @@
 //! What passes between the supervisor and its server, on the socket that is the server's stdout.
 //!
-//! The supervisor sends the mount's descriptors, and shuts its side down to make the server stop. The server
+//! The supervisor sends the mount's descriptors, and shuts its side down to make the server stop. If it
+//! sends a byte first, the server answers the requests that it has read, as the mount lives on. The server
 //! sends one line once it is ready or has failed to start, and closes its side once its work is saved.
 
 use std::fs::File;

@@ -1,14 +1,14 @@
 //! Keeps a server running on a mount.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -152,6 +152,21 @@ pub struct Server {
 }
 
 impl Server {
+    /// Stops it between requests, for a mount that another server is to go on with. `root` is a path to the mount.
+    pub fn hand_over(mut self, root: &Path) {
+        let _ = self.socket.write_all(b"\n");
+        let (root, (stopped, heard)) = (root.to_owned(), channel::<()>());
+        // The last of these requests is left to the next server.
+        let make_requests = move || {
+            while heard.recv_timeout(Duration::from_millis(1)) == Err(RecvTimeoutError::Timeout) {
+                let _ = rustix::fs::statfs(&root);
+            }
+        };
+        let _ = std::thread::Builder::new().spawn(make_requests);
+        self.stop();
+        drop(stopped);
+    }
+
     /// Returns how it ended, in words.
     pub fn stop(mut self) -> String {
         let _ = self.socket.shutdown(Shutdown::Write);

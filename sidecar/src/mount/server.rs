@@ -7,6 +7,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::sync_channel;
 use std::thread;
+use std::time::Duration;
 
 use foreread_fuse_shim::Kernel;
 use foreread_volume::Volume;
@@ -19,6 +20,9 @@ use super::handover::{Handover, READY};
 /// A terminal or a scheduler sends these to every process of a job, and the supervisor alone acts on them.
 const IGNORED_SIGNALS: [i32; 7] =
     [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ];
+
+/// Other calls wait meanwhile.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Serves until the mount is gone or the supervisor says to stop. `on_end` gets the last figures.
 pub fn serve(
@@ -38,11 +42,14 @@ pub fn serve(
 
     let (end, ended) = sync_channel(2);
     let (served, unmounted, mut listener) = (volume.fs.clone(), end.clone(), supervisor.try_clone()?);
+    let draining = kernel.clone();
     thread::Builder::new()
         .name("fuse".into())
         .spawn(move || unmounted.send(kernel.serve(served, is_resumed)))?;
     thread::Builder::new().name("supervisor".into()).spawn(move || {
-        let _ = listener.read_exact(&mut [0]);
+        if listener.read_exact(&mut [0]).is_ok() && !draining.drain(DRAIN_PATIENCE) {
+            tracing::warn!("the server is ending with calls that still wait, for the source or for a lock");
+        }
         end.send(Ok(()))
     })?;
     supervisor.write_all(READY.as_bytes())?;

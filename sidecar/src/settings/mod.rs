@@ -23,7 +23,7 @@ use std::time::Duration;
 use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
-pub use self::options::Options;
+pub use self::options::{Options, first_line};
 use crate::cache_dir::defaults;
 use crate::cache_dir::inventory::Inventory;
 use crate::children::this_program;

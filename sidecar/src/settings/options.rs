@@ -6,8 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::anyhow;
 use clap::builder::BoolishValueParser;
+use clap::error::ContextKind;
 use clap::{Arg, Args, Command, FromArgMatches};
 use foreread_predictor::Tuning;
+use foreread_proto::text::printable;
 use foreread_shared_cache::Url;
 use serde::{Deserialize, Serialize};
 
@@ -134,6 +136,20 @@ fn bare_switch(arg: Arg) -> Arg {
         .hide_possible_values(true)
 }
 
+/// Clap's complaint about a value, without the usage that follows it.
+pub fn first_line(error: &clap::Error) -> String {
+    let parts =
+        (error.get(ContextKind::InvalidArg).map(ToString::to_string), std::error::Error::source(error));
+    let line = match parts {
+        (Some(flag), Some(cause)) => {
+            let flag = flag.split([' ', '[']).next().unwrap_or_default();
+            format!("{flag}: {cause}")
+        }
+        _ => error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_owned(),
+    };
+    printable(line.as_bytes())
+}
+
 impl Options {
     pub fn with_cache_dir(cache_dir: Option<PathBuf>) -> Options {
         Options { cache_dir, ..Options::default() }
@@ -158,7 +174,7 @@ impl Options {
                 .clone()
                 .try_get_matches_from([argument])
                 .and_then(|matches| Options::from_arg_matches(&matches))
-                .map_err(|error| anyhow!("{name}: {}", crate::commands::first_line(&error)))?;
+                .map_err(|error| anyhow!("{name}: {}", first_line(&error)))?;
             options = options.over(parsed);
         }
         Ok(options)

@@ -5,7 +5,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
+use std::{fs, io};
 
 use anyhow::Context;
 use rustix::fs::{CWD, Mode, OFlags};
@@ -14,7 +14,7 @@ use rustix::mount::{MountPropagationFlags, OpenTreeFlags, mount_bind, mount_chan
 use rustix::process::{chroot, fchdir, getegid, geteuid};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
 
-use super::reply;
+use super::reply::{self, NoNamespace};
 use crate::mount::namespace::{keep_mounts_inside, unshare};
 
 /// The settings with which hosts forbid user namespaces, each with the value that does.
@@ -23,18 +23,6 @@ const FORBIDDING_SYSCTLS: [(&str, &str); 3] = [
     ("kernel.unprivileged_userns_clone", "0"),
     ("kernel.apparmor_restrict_unprivileged_userns", "1"),
 ];
-
-/// Why this user can have no mount namespace.
-#[derive(Debug)]
-pub struct NoNamespace(pub String);
-
-impl fmt::Display for NoNamespace {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for NoNamespace {}
 
 pub struct Anchor {
     mounts: OwnedFd,

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::{self, PipeReader};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -17,9 +17,16 @@ use crate::children::bequeath;
 use crate::mount::keeper::{Keeper, Stopper, server_command};
 use crate::settings::Launch;
 
+#[derive(Default)]
+struct State {
+    /// The first of election and withdrawal settles it.
+    is_leader: OnceLock<bool>,
+    has_successor: AtomicBool,
+}
+
 pub struct Candidacy {
     stopper: Stopper,
-    is_leader: Arc<AtomicBool>,
+    state: Arc<State>,
     /// It is closed once the thread has ended.
     ended: PipeReader,
 }
@@ -41,13 +48,13 @@ impl Candidacy {
 
     fn start(share: &Share, launch: Launch, first_start: Option<FirstStart>) -> anyhow::Result<Candidacy> {
         let ((keeper, stopper), (ended, running)) = (Keeper::new(share.handover.clone()), io::pipe()?);
-        let is_leader = Arc::new(AtomicBool::new(false));
+        let state = Arc::new(State::default());
         let leader = Leader {
             keeper,
             launch,
             cache_lock: share.cache_lock.clone(),
             root: share.root(),
-            is_leader: is_leader.clone(),
+            state: state.clone(),
             roster: Roster::open(&share.roster)?,
         };
         thread::Builder::new().name("leader".into()).spawn(move || {
@@ -56,16 +63,23 @@ impl Candidacy {
             }
             drop(running);
         })?;
-        Ok(Candidacy { stopper, is_leader, ended })
+        Ok(Candidacy { stopper, state, ended })
     }
 
-    pub fn is_leader(&self) -> bool {
-        self.is_leader.load(Relaxed)
+    /// Makes sure that this member never becomes the leader. Returns false if it is that already.
+    pub fn withdraw(&self) -> bool {
+        !self.state.is_leader.get_or_init(|| false)
     }
 
     /// The thread ends once it has been the leader, and has stopped its server.
     pub fn stop(&self) {
         self.stopper.stop();
+    }
+
+    /// As [`Candidacy::stop`], while other members still need the mount.
+    pub fn hand_over(&self) {
+        self.state.has_successor.store(true, Relaxed);
+        self.stop();
     }
 
     /// It polls as readable once the thread has ended.
@@ -81,14 +95,16 @@ struct Leader {
     launch: Launch,
     cache_lock: Arc<File>,
     root: PathBuf,
-    is_leader: Arc<AtomicBool>,
+    state: Arc<State>,
     roster: Roster,
 }
 
 impl Leader {
     fn run(self, first_start: Option<FirstStart>) -> anyhow::Result<()> {
         self.roster.assume(Role::Leader)?;
-        self.is_leader.store(true, Relaxed);
+        if !self.state.is_leader.get_or_init(|| true) {
+            return Ok(());
+        }
         let mut next = || {
             let mut command = server_command(&self.launch, &self.cache_lock);
             // A server that outlives its leader must keep the next one waiting.
@@ -108,8 +124,10 @@ impl Leader {
                 self.keeper.restart(&mut next, &self.root, Duration::ZERO)?
             }
         };
-        if let Some(server) = self.keeper.keep_running(&mut next, &self.root, server)? {
-            server.stop();
+        match self.keeper.keep_running(&mut next, &self.root, server)? {
+            Some(server) if self.state.has_successor.load(Relaxed) => server.hand_over(&self.root),
+            Some(server) => drop(server.stop()),
+            None => {}
         }
         // A server with a thread that hangs may live on, and keep its copy of the lock.
         self.roster.resign(Role::Leader);

@@ -23,7 +23,10 @@ use crate::signals::{Listener, SignalSet};
 /// How long `run` waits for a mount that something outside its job keeps in use.
 const LAST_USERS: Duration = Duration::from_secs(1);
 /// How often a member whose job has ended looks whether it is still needed.
-const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// A batch system that sets one of these kills what is left of a job as soon as its command has ended.
+const BATCH_VARIABLES: [&str; 5] =
+    ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_O_WORKDIR", "_CONDOR_JOB_AD"];
 
 /// `run` gets the answer, shuts its side down or closes it when the job is over, and then waits for ours to close.
 /// This process must have one thread.
@@ -60,6 +63,7 @@ struct Member {
     share: Share,
     candidacy: Candidacy,
     terminations: Listener,
+    /// It got SIGTERM.
     is_terminating: bool,
     /// It is in the roster, and so may admit others.
     is_enrolled: bool,
@@ -95,20 +99,12 @@ impl Member {
             let listener = self.share.listener.as_ref().filter(|_| self.is_enrolled).map(UnixListener::as_fd);
             let (signals, leader) = (Some(self.terminations.as_fd()), Some(self.candidacy.ended()));
             match await_input([signals, leader, run.map(UnixStream::as_fd), listener], limit) {
-                [true, ..] => self.note_termination(),
+                [true, ..] => self.is_terminating |= self.terminations.next().is_some(),
                 [_, true, ..] => return Event::ServingEnded,
                 [_, _, _, true] => rendezvous::admit(&self.share),
                 [_, _, true, _] => return Event::JobEnded,
                 _ => return Event::TimePassed,
             }
-        }
-    }
-
-    fn note_termination(&mut self) {
-        self.terminations.next();
-        self.is_terminating = true;
-        if self.is_enrolled {
-            let _ = self.share.roster.assume(Role::Terminating);
         }
     }
 
@@ -125,18 +121,19 @@ impl Member {
 
     fn depart(mut self, run: &UnixStream) {
         self.stay_while_point_is_busy(run);
-        self.share.anchor = None;
         self.is_enrolled = false;
-        self.share.roster.resign(Role::Terminating);
+        let is_leader = !self.candidacy.withdraw();
+        // A leader needs a path to the mount, to restart its server or to hand it over.
+        let anchor = self.share.anchor.take().filter(|_| is_leader);
         self.share.roster.resign(Role::Member);
         // Only members admit others. So once there is none, there never will be again.
         if self.share.roster.has_other(Role::Member) {
             self.share.listener = None;
-            release(run);
-            if !self.candidacy.is_leader() || !self.serve_the_others() {
+            if !is_leader || !self.serve_the_others(run) {
                 return;
             }
         }
+        drop(anchor);
         self.end_mount(run);
     }
 
@@ -156,14 +153,17 @@ impl Member {
         }
     }
 
-    /// A new server would have to learn the jobs' orders again, so a leader stays on if it may. Returns whether it
-    /// stayed until the last member had left.
-    fn serve_the_others(&mut self) -> bool {
+    /// A new server would have to learn the jobs' orders again, so a leader stays on unless it is about to be
+    /// killed. Returns whether the last member has left meanwhile.
+    fn serve_the_others(&mut self, run: &UnixStream) -> bool {
+        let is_batch_job = BATCH_VARIABLES.iter().any(|name| std::env::var_os(name).is_some());
         while self.share.roster.has_other(Role::Member) {
-            // Members that are terminating too may be writing their checkpoints.
-            if self.is_terminating && !self.share.roster.has_other(Role::Terminating) {
-                self.candidacy.stop();
+            if is_batch_job || self.is_terminating {
+                self.candidacy.hand_over();
+                while self.await_event(None, None) != Event::ServingEnded {}
+                break;
             }
+            release(run);
             if self.await_event(None, Some(LOOK_INTERVAL)) == Event::ServingEnded {
                 break;
             }

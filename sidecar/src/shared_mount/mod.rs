@@ -17,6 +17,6 @@ mod roster;
 mod share;
 pub mod view;
 
-pub use anchor::NoNamespace;
 pub use lease::Lease;
 pub use member::attend;
+pub use reply::NoNamespace;

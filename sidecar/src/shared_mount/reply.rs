@@ -1,5 +1,6 @@
 //! One answer from another process, on a stream socket: some descriptors, or an error.
 
+use std::fmt;
 use std::io::{Read, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -11,13 +12,24 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 use rustix::process::{WaitOptions, waitpid};
 
-use super::NoNamespace;
 use crate::children;
 
 const GRANTED: u64 = 1;
 const FAILED: u64 = 2;
 const NO_NAMESPACE: u64 = 3;
 const MAX_ERROR_BYTES: u64 = 64 << 10;
+
+/// Why this user can have no mount namespace. It is the one error whose type arrives too.
+#[derive(Debug)]
+pub struct NoNamespace(pub String);
+
+impl fmt::Display for NoNamespace {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NoNamespace {}
 
 pub fn grant(socket: &UnixStream, descriptors: &[BorrowedFd]) -> rustix::io::Result<()> {
     passing::send(socket, [GRANTED, descriptors.len() as u64], descriptors)

@@ -21,8 +21,6 @@ const LAUNCH_AT: u64 = 8;
 pub enum Role {
     /// Its job still has a process.
     Member,
-    /// A member that got SIGTERM, and so is about to be killed.
-    Terminating,
     /// It runs the server. There is one at most.
     Leader,
 }

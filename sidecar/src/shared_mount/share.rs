@@ -14,8 +14,7 @@ use foreread_volume::config::Config;
 use super::anchor::Anchor;
 use super::reply;
 use super::roster::{Role, Roster};
-use crate::mount::{self, Handover, guard};
-use crate::preflight;
+use crate::mount::{self, Handover, guard, preflight};
 use crate::settings::Launch;
 
 pub struct Share {

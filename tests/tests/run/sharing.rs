@@ -2,8 +2,11 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
-use foreread_tests::{Account, Site, binary, eventually, fail_newer_calls, is_mounted, run, succeed};
+use foreread_tests::{
+    Account, Behaviour, Site, binary, eventually, fail_newer_calls, is_mounted, run, succeed,
+};
 use serde_json::Value;
 
 use crate::job::{Job, MEMBER, both_forms, in_site, is_alive, is_cache_free, run_on, site_with_file};
@@ -76,6 +79,27 @@ fn the_others_work_on_however_the_one_that_serves_ends() {
             eventually("the mount ends", || is_cache_free(&site) && !is_mounted(&site.mountpoint));
         }
     }
+}
+
+/// Before Linux 6.9, a server that was killed would leave the call to fail.
+#[test]
+fn under_a_batch_system_a_run_answers_the_calls_in_flight_and_hands_over_before_it_returns() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(200), ..Behaviour::default() });
+    let [run, _] = both_forms(&site);
+    let first = Job::start(run().env("SLURM_JOB_ID", "1"));
+    let (second, processes) = (Job::start(&mut run()), first.processes());
+    second.tell(r#"exec 3>>"$DATA/log"; echo open; for i in $(seq 20); do echo $i >&3; done; echo written"#);
+    assert_eq!(second.line(), "open");
+    let said = first.finish();
+    assert!(!said.contains("WARN"), "{said}");
+    eventually("its processes have gone", || !processes.iter().copied().any(is_alive));
+    assert_eq!(second.line(), "written");
+    assert_eq!(status(&site)["restarts"], 1);
+    assert_eq!(
+        fs::read_to_string(site.behind("log")).unwrap(),
+        String::from_iter((1..=20).map(|i| format!("{i}\n")))
+    );
+    second.finish();
 }
 
 #[test]

@@ -19,10 +19,11 @@ use foreread_proto::control::Status;
 use foreread_proto::units::{format_rate, format_size};
 use rustix::thread::{Uid, set_thread_res_uid};
 
+use crate::cache_dir;
 use crate::control::client::Client;
+use crate::mount::preflight;
 use crate::settings::{Launch, Options, Place};
 use crate::shared_mount::Lease;
-use crate::{cache_dir, preflight};
 
 /// The kernel gives the host's pid namespace this inode number on every machine.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;

@@ -17,7 +17,7 @@ use foreread_proto::units::{format_count, format_duration, format_rate};
 use parking_lot::RwLock;
 
 use super::Finding;
-use crate::preflight;
+use crate::mount::preflight;
 
 /// Each has a file open, and a process may usually have 1,024.
 const MAX_READERS: usize = 512;

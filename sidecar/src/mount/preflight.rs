@@ -18,8 +18,9 @@ use rustix::fs::{Access, FileType};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::{detach, guard};
+use crate::cache_dir;
 use crate::settings::{Launch, Scope, sizes};
-use crate::{cache_dir, mount};
 
 /// How many of a view's top names must be missing for it to count as another dataset's.
 const NAMES_TRIED: usize = 64;
@@ -37,7 +38,7 @@ pub fn prepare(launch: &mut Launch) -> anyhow::Result<File> {
     check_fuse()?;
     if launch.in_place.is_none() {
         clear_dead_mounts(&config.mountpoint)?;
-        mount::guard::lift(&config.mountpoint);
+        guard::lift(&config.mountpoint);
         check_mountpoint(&config.mountpoint)?;
     }
     if !launch.has_default_cache {
@@ -77,7 +78,7 @@ fn check_machine_wide(source: &Path) -> anyhow::Result<()> {
             "{name} is in the foreread mount at {} already; use that, or run `foreread unmount` on it",
             shown(&entry.point)
         );
-        mount::detach(&entry.point, true)?;
+        detach(&entry.point, true)?;
     }
     Ok(())
 }
@@ -185,8 +186,8 @@ pub fn is_dead(point: &Path) -> bool {
 fn clear_dead_mounts(point: &Path) -> anyhow::Result<()> {
     let name = shown(point);
     while let Some(entry) = MountTable::read()?.at(point) {
-        if mount::guard::is_guard(entry) {
-            mount::detach(point, true)?;
+        if guard::is_guard(entry) {
+            detach(point, true)?;
             continue;
         }
         ensure!(
@@ -199,7 +200,7 @@ fn clear_dead_mounts(point: &Path) -> anyhow::Result<()> {
             is_dead(point),
             "the mount point {name} is busy: foreread is mounted there; run `foreread unmount` on it"
         );
-        mount::detach(point, true)?;
+        detach(point, true)?;
         tracing::debug!("cleared a dead mount at {name}");
     }
     Ok(())
