@@ -1,5 +1,6 @@
 //! What /proc shows of other processes. Nothing here reads their memory, arguments or environment.
 
+use std::ffi::CStr;
 use std::fs;
 use std::path::PathBuf;
 
@@ -8,6 +9,9 @@ use procfs::process::{FDInfo, FDPermissions, Process};
 /// A job with more processes, or a process with more descriptors, is looked at in part.
 const MAX_LISTED: usize = 4096;
 
+/// The name of the process that a run's job descends from. Its parent is `run`.
+pub const SHEPHERD: &CStr = c"shepherd";
+
 fn process(pid: u32) -> Option<Process> {
     Process::new(pid.try_into().ok()?).ok()
 }
@@ -15,6 +19,12 @@ fn process(pid: u32) -> Option<Process> {
 pub fn all() -> impl Iterator<Item = u32> {
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     processes.map(|process| process.pid.unsigned_abs())
+}
+
+/// It takes a thread too. Unlike `stat`, this file never waits for a thread that is in `execve`.
+pub fn name_and_parent(pid: u32) -> Option<(String, u32)> {
+    let status = process(pid)?.status().ok()?;
+    Some((status.name, status.ppid.unsigned_abs()))
 }
 
 fn children(pid: u32) -> Vec<u32> {

@@ -11,7 +11,7 @@ use crate::store::NOBODY;
 use crate::stream::Open;
 use crate::streams::Streams;
 use crate::tree::Tree;
-use crate::usage::{Close, Meter};
+use crate::usage::Meter;
 use crate::world::World;
 use crate::{
     Action, Answer, Arrival, EpochReport, Event, Extent, FileId, Hint, Learned, Outcome, Placement,
@@ -59,27 +59,35 @@ impl Engine {
                     stream.opened(world, file);
                 }
                 world.store.opened(file, owner);
-                meter.opened(world.now, &open, world.tree.size(file), streams.cause_of(world, owner, waited));
+                meter.observe(
+                    world.now,
+                    event,
+                    world.tree.size(file),
+                    streams.cause_of(world, owner, waited),
+                );
                 if served == Served::Miss {
                     world.fetches.note_miss();
                 }
             }
-            Event::Close { file, reader, waited, bytes_read } => {
+            Event::Close { file, waited, bytes_read, .. } => {
                 world.store.closed(file);
                 let owner = world.store.owner(file);
                 if let Some(stream) = streams.by_owner(owner) {
                     stream.close(world, file, waited, bytes_read);
                 }
-                let close =
-                    Close { file, thread: reader.thread, waited, size: world.tree.size(file), bytes_read };
-                meter.closed(world.now, &close, streams.cause_of(world, owner, waited));
+                meter.observe(
+                    world.now,
+                    event,
+                    world.tree.size(file),
+                    streams.cause_of(world, owner, waited),
+                );
             }
             Event::Missed { extent, reader, waited } => {
                 streams.missed(world, extent, reader, waited);
                 world.fetches.note_miss();
             }
             Event::Forecast { user, ref forecast } => {
-                meter.forecast(forecast);
+                meter.observe(world.now, event, None, None);
                 streams.forecast(world, user, forecast);
             }
             Event::Listed { dir, reader } if world.tree.kind(dir).is_some() => {
@@ -95,6 +103,7 @@ impl Engine {
                 }
             }
             Event::Removed { id } => {
+                meter.observe(world.now, event, None, None);
                 world.store.forget(id);
                 world.catalog.removed(id);
             }
@@ -161,7 +170,6 @@ impl Engine {
 
     pub fn finished(&mut self, now: Time, action: Action, outcome: Outcome) {
         self.set_time(now);
-        self.meter.finished(action, outcome);
         let Engine { world, streams, .. } = self;
         match (action, outcome) {
             (Action::Fetch { .. }, Outcome::Done { .. }) => self.prefetched += 1,

@@ -40,4 +40,4 @@ pub use preload::preload;
 pub use report::{Bottleneck, EpochReport, Learned, PlanReport, StreamReport};
 pub use settings::{Settings, Tuning};
 pub use task::{Answer, Task};
-pub use usage::{StreamUsage, Usage};
+pub use usage::{Meter, StreamUsage, Usage};

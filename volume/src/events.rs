@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::clock::Clock;
 use crate::lock_times::timed;
+use crate::runs::Lineage;
 
 /// Nothing may be dropped, so past this many messages their senders are held back.
 const MAX_MESSAGES: usize = 1 << 16;
@@ -54,6 +55,7 @@ pub enum Message {
 }
 
 pub struct Events {
+    pub lineage: Lineage,
     clock: Clock,
     is_traced: bool,
     is_overfull: AtomicBool,
@@ -75,7 +77,16 @@ struct Queue {
 impl Events {
     pub fn new(clock: Clock, is_traced: bool) -> Events {
         let (is_overfull, queue, arrived, answered, drained) = Default::default();
-        Events { clock, is_traced, is_overfull, queue, arrived, answered, drained }
+        Events {
+            lineage: Lineage::default(),
+            clock,
+            is_traced,
+            is_overfull,
+            queue,
+            arrived,
+            answered,
+            drained,
+        }
     }
 
     pub fn send(&self, message: Message) {
@@ -102,6 +113,9 @@ impl Events {
     }
 
     pub fn tell(&self, event: Event) {
+        if let Event::Open { reader, .. } = event {
+            self.lineage.note(reader.thread);
+        }
         self.send(Message::Record(Record::Event(event)));
     }
 

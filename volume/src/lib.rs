@@ -19,6 +19,7 @@ mod lru;
 mod namespace;
 mod prefetch;
 mod restore;
+mod runs;
 mod scout;
 mod single_flight;
 mod source;

@@ -37,6 +37,13 @@ pub struct Totals {
 }
 
 #[derive(Clone, Debug, Default)]
+pub struct NamedUsage {
+    pub counts: Usage,
+    /// The path of each of `counts.slowest`.
+    pub slowest_paths: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Snapshot {
     pub uptime: Duration,
     /// How often the supervisor has restarted the server.
@@ -58,7 +65,7 @@ pub struct Snapshot {
     pub shared_cache: Option<SharedCache>,
     pub totals: Totals,
     pub plan: PlanReport,
-    pub usage: Usage,
+    pub usage: NamedUsage,
     /// The directory of each of `plan.streams`, relative to the mount point.
     pub stream_roots: Vec<PathBuf>,
     /// The most opened files, with their counts.
@@ -118,6 +125,9 @@ pub struct Peer {
 /// Paths are relative to the mount point. Calls may wait for the source, except `snapshot`.
 pub trait Steer: Send + Sync + 'static {
     fn snapshot(&self) -> Snapshot;
+
+    /// What the job of the `foreread run` with this pid has read. It is told once.
+    fn end_run(&self, run: u32) -> NamedUsage;
 
     /// Applies `operation` to the files at and below `paths`. It stops early once `report` returns false.
     fn apply(

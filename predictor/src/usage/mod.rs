@@ -1,34 +1,43 @@
 //! Totals over the whole run, where a stream's report speaks of its present epoch.
 
-mod cost;
 mod readers;
+mod slowest;
 
 use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
 
-use self::cost::FileCost;
-use self::readers::{Delays, Readers};
-use crate::store::MAX_WINDOW_FILE;
-use crate::stream::Open;
-use crate::{Action, Bottleneck, Ending, EpochReport, FileId, Forecast, Outcome, Served, Time};
+use self::readers::Readers;
+use self::slowest::Slowest;
+use crate::{Bottleneck, Ending, EpochReport, Event, FileId, Served, Time};
+
+const SLOWEST_SHOWN: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Usage {
+    pub opens: u64,
     /// Opens, less those with which a thread opens a file again at once, as `cv2.imread` does.
     pub reads: u64,
     pub hits: u64,
     pub late: u64,
     /// The part of the run in which readers waited for the source. Waits side by side count once.
     pub read_delay: Duration,
+    /// The same, summed over readers.
+    pub stalled: Duration,
     /// What readers waited under each bottleneck, summed over them.
     pub stalled_order_unknown: Duration,
     pub stalled_bandwidth: Duration,
     pub stalled_cache_too_small: Duration,
-    /// How much longer the reads would have taken on the bare source. `None` where nothing measured says.
-    pub saved_at_least: Option<Duration>,
-    pub saved_at_most: Option<Duration>,
+    /// Through handles that have been closed.
+    pub bytes_read: u64,
+    /// The sizes of the files that the kernel read by itself, however much of them it did read.
+    pub bytes_passed_through: u64,
+    /// Each file that was read counts once.
+    pub distinct_files: u64,
+    pub distinct_bytes: u64,
+    /// The files that readers waited for longest.
+    pub slowest: Vec<(FileId, Duration)>,
     /// How many files and ranges scouts have named. `None` if none was heard from.
     pub scouted_files: Option<u64>,
     /// What last went wrong with one.
@@ -63,61 +72,70 @@ impl StreamUsage {
     }
 }
 
+/// Counts what some readers did.
 #[derive(Default)]
 pub struct Meter {
     counts: Usage,
     readers: Readers,
-    /// Of the periods that `readers` has ended.
-    delays: Delays,
-    cost: FileCost,
     /// By id.
     read_before: FixedBitSet,
-    small_bytes: u64,
-    large_bytes: u64,
-    pids_hidden: bool,
+    slowest: Slowest,
 }
 
 impl Meter {
-    pub fn opened(&mut self, now: Time, open: &Open, size: Option<u64>, cause: Option<Bottleneck>) {
-        if self.readers.is_due(now) {
-            self.delays += self.readers.delays(self.cost.estimate().unwrap_or(0.0));
-            self.readers.begin_period(now);
-        }
-        self.pids_hidden |= open.thread == 0;
-        self.read_before.grow(open.file.index() + 1);
-        let was_read = self.read_before.put(open.file.index());
-        let reader = self.readers.active(open.thread, now, open.waited);
-        if !is_large(size) {
-            reader.add_small_file(was_read, open.waited);
-        }
-        // Only every other open can be a second one, so a loop over one file still counts.
-        if reader.first_open.take() != Some(open.file) {
-            reader.first_open = Some(open.file);
-            reader.missed = (open.served == Served::Miss).then_some((open.file, open.waited));
-            self.counts.reads += 1;
-            self.counts.hits += u64::from(open.served == Served::Hit);
-            self.counts.late += u64::from(open.served == Served::Late);
-        }
-        self.stalled(open.waited, cause);
-    }
-
-    pub fn closed(&mut self, now: Time, close: &Close, cause: Option<Bottleneck>) {
-        let reader = self.readers.active(close.thread, now, close.waited);
-        let missed = reader.missed.take_if(|(file, _)| *file == close.file);
-        let size = close.size.unwrap_or(0);
-        if is_large(close.size) {
-            self.large_bytes = self.large_bytes.saturating_add(close.bytes_read.unwrap_or(size));
-        } else {
-            self.small_bytes = self.small_bytes.saturating_add(size);
-            reader.stalled_on_small += close.waited.as_secs_f64();
-            if let Some((_, lookup)) = missed {
-                self.cost.fetched(lookup.saturating_add(close.waited));
+    /// `size` is that of the event's file, and `cause` is why its reader waited.
+    pub fn observe(&mut self, now: Time, event: &Event, size: Option<u64>, cause: Option<Bottleneck>) {
+        match *event {
+            Event::Open { file, reader, served, waited } => {
+                self.counts.opens += 1;
+                let last_open = &mut self.readers.active(reader.thread, now, waited).first_open;
+                // Only every other open can be a second one, so a loop over one file still counts.
+                if last_open.take() != Some(file) {
+                    *last_open = Some(file);
+                    self.counts.reads += 1;
+                    self.counts.hits += u64::from(served == Served::Hit);
+                    self.counts.late += u64::from(served == Served::Late);
+                }
+                self.stalled(file, waited, cause);
             }
+            Event::Close { file, reader, waited, bytes_read } => {
+                self.readers.active(reader.thread, now, waited);
+                self.count_bytes(file, size.unwrap_or(0), bytes_read);
+                self.stalled(file, waited, cause);
+            }
+            Event::Forecast { ref forecast, .. } => {
+                *self.counts.scouted_files.get_or_insert(0) += forecast.reads.len() as u64;
+                if let Some(trouble) = forecast.end.and_then(Ending::trouble) {
+                    self.counts.scout_trouble = Some(trouble);
+                    self.counts.scout_failures += 1;
+                }
+            }
+            Event::Removed { id } => {
+                self.slowest.forget(id);
+                if self.read_before.contains(id.index()) {
+                    self.read_before.remove(id.index());
+                }
+            }
+            _ => {}
         }
-        self.stalled(close.waited, cause);
     }
 
-    fn stalled(&mut self, waited: Duration, cause: Option<Bottleneck>) {
+    fn count_bytes(&mut self, file: FileId, size: u64, bytes_read: Option<u64>) {
+        let counts = &mut self.counts;
+        match bytes_read {
+            Some(bytes) => counts.bytes_read = counts.bytes_read.saturating_add(bytes),
+            None => counts.bytes_passed_through = counts.bytes_passed_through.saturating_add(size),
+        }
+        self.read_before.grow(file.index() + 1);
+        if !self.read_before.put(file.index()) {
+            counts.distinct_files += 1;
+            counts.distinct_bytes = counts.distinct_bytes.saturating_add(size);
+        }
+    }
+
+    fn stalled(&mut self, file: FileId, waited: Duration, cause: Option<Bottleneck>) {
+        self.slowest.add(file, waited);
+        self.counts.stalled = self.counts.stalled.saturating_add(waited);
         let total = match cause {
             Some(Bottleneck::OrderUnknown) => &mut self.counts.stalled_order_unknown,
             Some(Bottleneck::Bandwidth) => &mut self.counts.stalled_bandwidth,
@@ -127,51 +145,8 @@ impl Meter {
         *total = total.saturating_add(waited);
     }
 
-    pub fn finished(&mut self, action: Action, outcome: Outcome) {
-        match (action, outcome) {
-            (Action::Fetch { .. }, Outcome::Done { bytes: 1..=MAX_WINDOW_FILE, took }) => {
-                self.cost.fetched(took)
-            }
-            (Action::Revalidate { .. }, Outcome::Done { bytes: 0, took }) => self.cost.checked(took),
-            _ => {}
-        }
-    }
-
-    pub fn forecast(&mut self, forecast: &Forecast) {
-        *self.counts.scouted_files.get_or_insert(0) += forecast.reads.len() as u64;
-        if let Some(trouble) = forecast.end.and_then(Ending::trouble) {
-            self.counts.scout_trouble = Some(trouble);
-            self.counts.scout_failures += 1;
-        }
-    }
-
     pub fn usage(&self, streams: Vec<StreamUsage>) -> Usage {
-        // Without pids, it is unknown how many readers would have shared the waiting.
-        let cost = self.cost.estimate().filter(|_| !self.pids_hidden);
-        let mut delays = self.readers.delays(cost.unwrap_or(0.0));
-        delays += self.delays;
-        let duration = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default();
-        Usage {
-            read_delay: duration(delays.waited),
-            saved_at_least: cost.map(|_| duration(delays.saved_at_least)),
-            // What large files would have cost is not measured.
-            saved_at_most: cost
-                .filter(|_| self.large_bytes <= self.small_bytes)
-                .map(|_| duration(delays.saved_at_most)),
-            streams,
-            ..self.counts.clone()
-        }
+        let (read_delay, slowest) = (self.readers.delay(), self.slowest.first(SLOWEST_SHOWN));
+        Usage { read_delay, slowest, streams, ..self.counts.clone() }
     }
-}
-
-pub struct Close {
-    pub file: FileId,
-    pub thread: u32,
-    pub waited: Duration,
-    pub size: Option<u64>,
-    pub bytes_read: Option<u64>,
-}
-
-fn is_large(size: Option<u64>) -> bool {
-    size.is_some_and(|size| size > MAX_WINDOW_FILE)
 }

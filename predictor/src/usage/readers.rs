@@ -4,12 +4,10 @@
 //! be held up by the thread that waits most. So workers side by side count once, and one after another add up.
 
 use std::collections::BinaryHeap;
-use std::ops::AddAssign;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use super::cost::TRIPS_FOR_A_FILE;
 use crate::{FileId, Time};
 
 /// Long enough for each of a loader's workers to take several turns.
@@ -18,55 +16,24 @@ const MAX_THREADS: usize = 4096;
 /// A span of no length could hold no share of anything.
 const SHORTEST_SPAN: f64 = 1e-6;
 
-/// In seconds on the clock.
-#[derive(Clone, Copy, Default)]
-pub struct Delays {
-    pub waited: f64,
-    pub saved_at_least: f64,
-    pub saved_at_most: f64,
-}
-
-impl AddAssign for Delays {
-    fn add_assign(&mut self, more: Delays) {
-        self.waited += more.waited;
-        self.saved_at_least += more.saved_at_least;
-        self.saved_at_most += more.saved_at_most;
-    }
-}
-
 /// One thread in the present period. Times are in seconds.
 #[derive(Default)]
 pub struct Reader {
     start: f64,
     end: f64,
     stalled: f64,
-    pub stalled_on_small: f64,
-    new_files: f64,
-    repeated_files: f64,
     /// Its latest open, unless that was a second one.
     pub first_open: Option<FileId>,
-    /// The file that it is waiting for, and how long the lookup took.
-    pub missed: Option<(FileId, Duration)>,
 }
 
 impl Reader {
-    pub fn add_small_file(&mut self, was_read: bool, waited: Duration) {
-        *(if was_read { &mut self.repeated_files } else { &mut self.new_files }) += 1.0;
-        self.stalled_on_small += waited.as_secs_f64();
-    }
-
     fn span(&self) -> f64 {
         (self.end - self.start).max(SHORTEST_SPAN)
     }
 
-    /// The kernel had kept the pages of each file that came again, and the waiting overlapped all other work.
-    fn saved_at_least(&self, cost: f64) -> f64 {
-        (self.new_files + self.repeated_files / TRIPS_FOR_A_FILE) * cost - self.span()
-    }
-
-    /// Each file had crossed the link, and the waiting overlapped nothing.
-    fn saved_at_most(&self, cost: f64) -> f64 {
-        (self.new_files + self.repeated_files) * cost - self.stalled_on_small.min(self.span())
+    /// The share of its span in which it waited. Several threads may read through the handle that one opened.
+    fn rate(&self) -> f64 {
+        (self.stalled / self.span()).min(1.0)
     }
 }
 
@@ -74,20 +41,17 @@ impl Reader {
 pub struct Readers {
     since: Time,
     by_thread: HashMap<u32, Reader>,
+    /// The delay of the periods before, in seconds.
+    earlier: f64,
 }
 
 impl Readers {
-    pub fn is_due(&self, now: Time) -> bool {
-        now.saturating_sub(self.since) >= PERIOD || self.by_thread.len() >= MAX_THREADS
-    }
-
-    pub fn begin_period(&mut self, now: Time) {
-        self.since = now;
-        self.by_thread.clear();
-    }
-
     /// The thread has just waited for this long.
     pub fn active(&mut self, thread: u32, now: Time, waited: Duration) -> &mut Reader {
+        if now.saturating_sub(self.since) >= PERIOD || self.by_thread.len() >= MAX_THREADS {
+            (self.earlier, self.since) = (self.delay().as_secs_f64(), now);
+            self.by_thread.clear();
+        }
         let start = now.saturating_sub(waited).as_secs_f64();
         let reader = self.by_thread.entry(thread).or_insert_with(|| Reader { start, ..Reader::default() });
         (reader.start, reader.end) = (reader.start.min(start), now.as_secs_f64());
@@ -95,21 +59,15 @@ impl Readers {
         reader
     }
 
-    /// `cost` is what a small file takes on the bare source.
-    pub fn delays(&self, cost: f64) -> Delays {
+    pub fn delay(&self) -> Duration {
         let mut readers: Vec<&Reader> = self.by_thread.values().collect();
         readers.sort_by(|a, b| a.start.total_cmp(&b.start));
-        Delays {
-            // Several threads may read through the handle that one opened.
-            waited: on_the_clock(&readers, |reader| reader.stalled.min(reader.span())),
-            saved_at_least: on_the_clock(&readers, |reader| reader.saved_at_least(cost)),
-            saved_at_most: on_the_clock(&readers, |reader| reader.saved_at_most(cost)),
-        }
+        Duration::try_from_secs_f64(self.earlier + on_the_clock(&readers)).unwrap_or_default()
     }
 }
 
 /// Sums, over time, the highest rate of any reader that is active. `readers` are sorted by their start.
-fn on_the_clock(readers: &[&Reader], seconds: impl Fn(&Reader) -> f64) -> f64 {
+fn on_the_clock(readers: &[&Reader]) -> f64 {
     let mut moments: Vec<f64> = readers.iter().flat_map(|r| [r.start, r.start + r.span()]).collect();
     moments.sort_by(f64::total_cmp);
     let mut to_come = readers.iter().peekable();
@@ -118,7 +76,7 @@ fn on_the_clock(readers: &[&Reader], seconds: impl Fn(&Reader) -> f64) -> f64 {
     let mut total = 0.0;
     for step in moments.windows(2) {
         while let Some(reader) = to_come.next_if(|reader| reader.start <= step[0]) {
-            let rate = seconds(reader) / reader.span();
+            let rate = reader.rate();
             active.extend((rate > 0.0).then(|| (rate.to_bits(), (reader.start + reader.span()).to_bits())));
         }
         while active.peek().is_some_and(|&(_, end)| f64::from_bits(end) <= step[0]) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreread_predictor::{Event, Reader, Served, Usage, UserId};
+use foreread_predictor::{Event, FileId, Meter, Reader, Served, Usage, UserId};
 
 use crate::mount::{Mount, SIZE};
 
@@ -52,21 +52,25 @@ fn a_run_longer_than_one_period_loses_no_waits() {
 }
 
 #[test]
-fn a_job_that_missed_every_file_saved_nothing() {
-    let usage = usage_of(&[&[1, 2, 3, 4]], |_| Served::Miss, FETCH);
-    assert_about(usage.saved_at_most.unwrap(), 0.0);
-}
+fn each_file_counts_once_and_those_that_cost_most_are_kept() {
+    let usage = usage_of(&[&[1, 2, 3, 4, 5, 6, 7, 8]], |_| Served::Miss, FETCH);
+    assert_eq!((usage.distinct_files, usage.distinct_bytes), (800, 800 * SIZE));
+    assert_eq!((usage.bytes_read, usage.bytes_passed_through), (0, 800 * SIZE));
 
-#[test]
-fn the_saving_lies_between_full_overlap_and_none() {
-    // Each thread works for 0.2 s, and would have waited 1 s on the bare source.
-    let first_misses = |step| if step == 0 { Served::Miss } else { Served::Hit };
-    let usage = usage_of(&[&[1, 2, 3, 4]], first_misses, Duration::from_millis(2));
-    assert_about(usage.saved_at_least.unwrap(), 0.79);
-    assert_about(usage.saved_at_most.unwrap(), 0.99);
-}
-
-#[test]
-fn without_pids_no_saving_is_claimed() {
-    assert_eq!(usage_of(&[&[0]], |_| Served::Miss, FETCH).saved_at_least, None);
+    let (mut meter, reader) = (Meter::default(), Reader { thread: 1, user: UserId(0) });
+    for step in 0..3000 {
+        let (file, waited) =
+            if step % 1000 == 1 { (FileId(1), 50 * FETCH) } else { (FileId(step + 2), FETCH) };
+        meter.observe(
+            step * FETCH,
+            &Event::Close { file, reader, waited, bytes_read: Some(7) },
+            Some(10),
+            None,
+        );
+    }
+    let usage = meter.usage(Vec::new());
+    assert_eq!(
+        (usage.slowest[0], usage.bytes_read, usage.distinct_bytes),
+        ((FileId(1), 150 * FETCH), 21_000, 29_980)
+    );
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use foreread_host::mount_table::MountTable;
 use foreread_host::processes;
 
-use crate::control::status::BYPASS_SHOWN_FOR;
+use crate::control::observer::BYPASS_SHOWN_FOR;
 
 /// The pause between samples grows with the job's age, from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(20), Duration::from_secs(1));

@@ -109,11 +109,13 @@ fn progress_bar() -> anyhow::Result<ProgressBar> {
 /// Prints the result, and returns whether all went as asked. That holds even if nobody reads the output.
 fn report(operation: Operation, result: &Progress) -> bool {
     let succeeded = counted(result.files_done, "file");
+    // A path that was not found is no part of the total, but was asked for all the same.
+    let asked = result.files_total.max(result.files_cached.saturating_add(result.failures));
     let cached = format!(
         "{} of {} ({}), {}",
         format_count(result.files_cached),
-        counted(result.files_total, "file"),
-        percent(result.files_cached, result.files_total),
+        counted(asked, "file"),
+        percent(result.files_cached, asked),
         format_size(result.bytes_cached)
     );
     let line = match operation {

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use foreread_host::mount_table::MountEntry;
 use foreread_host::paths::shown;
 
+use super::advice::is_notable;
 use super::bypass::Watch;
 use super::verdict;
 use super::wording::seconds;
 use crate::control::client::Client;
+use crate::control::observer::bypass_problem;
 use crate::control::report::Report;
-use crate::control::status::bypass_problem;
 
 /// The kernel tells a mount of a close after the fact, and a read's wait is counted at its close.
 const LAST_CLOSES: Duration = Duration::from_millis(200);
@@ -21,6 +22,7 @@ const LAST_CLOSES: Duration = Duration::from_millis(200);
 pub struct JobMonitor {
     mounts: Vec<Observed>,
     watch: Option<Watch>,
+    began: Instant,
 }
 
 struct Observed {
@@ -36,7 +38,7 @@ impl JobMonitor {
             let start = Client::connect(&mount).and_then(|mut client| client.report());
             Observed { mount, start }
         };
-        JobMonitor { mounts: mounts.into_iter().map(observe).collect(), watch: None }
+        JobMonitor { mounts: mounts.into_iter().map(observe).collect(), watch: None, began: Instant::now() }
     }
 
     /// Reads past the mounts are told to the first.
@@ -55,10 +57,12 @@ impl JobMonitor {
     /// Call it once the job has ended, while the mounts are still there. `is_alone` tells whether the mount at a
     /// path has served no other job.
     pub fn print_verdict(self, is_alone: impl Fn(&Path) -> bool) {
+        let elapsed = seconds(self.began.elapsed().as_secs_f64());
         let mut bypassed = self.watch.and_then(Watch::finish);
         if !tracing::enabled!(tracing::Level::INFO) {
             return;
         }
+        let _ = writeln!(io::stderr(), "foreread: the job ran for {elapsed}");
         let has_several = self.mounts.len() > 1;
         for observed in self.mounts {
             let point = observed.mount.point.clone();
@@ -81,35 +85,31 @@ impl Observed {
     fn verdict(self, bypassed: Option<PathBuf>, is_shared: bool) -> anyhow::Result<Vec<String>> {
         let bypass = bypassed.map(|file| problem(&file, self.bare_source().as_deref(), &self.mount));
         let start = self.start?;
-        let mut report = final_report(&self.mount, start.status.open_handles)?;
-        let is_restarted = report.status.restarts != start.status.restarts;
-        if !is_restarted {
+        let mut client = Client::connect(&self.mount)?;
+        let mut report = final_report(&mut client, start.status.open_handles)?;
+        let mut lines = Vec::new();
+        if report.status.restarts == start.status.restarts {
             report.subtract(&start);
+        } else {
+            let covered = seconds(report.status.uptime_seconds);
+            lines.push(format!("the server was restarted, so these figures cover only the last {covered}"));
         }
         let problems = &mut report.status.problems;
         problems.extend(bypass.filter(|bypass| !problems.contains(bypass)));
 
-        let elapsed = seconds(report.status.uptime_seconds);
-        let mut lines = vec![match (is_restarted, is_shared) {
-            (true, _) => format!("the server was restarted, so these figures cover only the last {elapsed}"),
-            (false, true) => {
-                format!("the job ran for {elapsed}; these figures include other jobs on the mount")
-            }
-            (false, false) => format!("the job ran for {elapsed}"),
-        }];
-        lines.extend(verdict::summary(&report));
-        let Some(usage) = &report.usage else { return Ok(lines) };
-        if verdict::advice(&report).is_none() && report.status.problems.is_empty() {
-            lines.push(match usage.reads {
-                0 if !is_restarted => {
-                    format!(
-                        "advice: the job read no file in {}; check the paths that it uses",
-                        shown(&self.mount.point)
-                    )
-                }
-                _ => "advice: nothing to change".into(),
-            });
+        let own = if is_shared && !report.status.pids_hidden { client.end_run().ok() } else { None };
+        if is_shared && own.is_none() {
+            lines.push("these figures include other jobs on the mount".into());
         }
+        let is_idle =
+            report.usage.opens == 0 && report.status.totals.unwrap_or_default().source_bytes_read == 0;
+        let has_trouble = report.usage.write_wait_seconds > 0.0
+            || is_notable(&report.status, report.usage.metadata_wait_seconds)
+            || !report.status.problems.is_empty();
+        if is_idle && !has_trouble && lines.is_empty() {
+            return Ok(vec![format!("the job read no file in {}", shown(&self.mount.point))]);
+        }
+        lines.extend(verdict::summary(&report, own.as_ref()));
         Ok(lines)
     }
 }
@@ -118,8 +118,8 @@ fn problem(file: &Path, bare_source: Option<&Path>, mount: &MountEntry) -> Strin
     bypass_problem(file, bare_source.unwrap_or(&mount.point), &mount.point)
 }
 
-fn final_report(mount: &MountEntry, handles_before: u64) -> anyhow::Result<Report> {
-    let (mut client, deadline) = (Client::connect(mount)?, Instant::now() + LAST_CLOSES);
+fn final_report(client: &mut Client, handles_before: u64) -> anyhow::Result<Report> {
+    let deadline = Instant::now() + LAST_CLOSES;
     loop {
         let report = client.report()?;
         if report.status.open_handles <= handles_before || Instant::now() >= deadline {

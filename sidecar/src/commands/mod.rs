@@ -1,6 +1,7 @@
 //! The command line. Results go to stdout, and logs and errors to stderr. Nothing here uses `println!`,
 //! which panics on a closed pipe.
 
+mod advice;
 mod background;
 mod bypass;
 mod cache;

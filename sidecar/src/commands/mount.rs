@@ -76,5 +76,5 @@ fn log_summary(report: &Report) {
     let status = &report.status;
     tracing::info!("unmounted {} after {}", status.mountpoint, wording::seconds(status.uptime_seconds));
     tracing::info!("source: {}; cache: {}", wording::traffic(status), wording::cache(status));
-    verdict::summary(report).iter().for_each(|line| tracing::info!("{line}"));
+    verdict::summary(report, None).iter().for_each(|line| tracing::info!("{line}"));
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use foreread_host::mount_table::MountTable;
 
+use super::advice::advice;
 use super::{verdict, wording};
 use crate::control::client::Client;
 use crate::control::report::Report;
@@ -47,8 +48,8 @@ fn write_text(out: &mut impl Write, report: &Report) -> io::Result<()> {
         row("", &stream.sentence)?;
         row("", &wording::epoch(stream))?;
         wording::earlier_epochs(report, stream).map_or(Ok(()), |text| row("", &text))?;
-        wording::why_slow(status, stream).map_or(Ok(()), |advice| row("Slow", advice))?;
+        wording::why_slow(stream).map_or(Ok(()), |cause| row("Slow", cause))?;
     }
     wording::remarks(status).into_iter().try_for_each(|(label, text)| row(label, text))?;
-    verdict::advice(report).map_or(Ok(()), |advice| row("Advice", advice))
+    advice(report).map_or(Ok(()), |advice| row("Advice", &advice))
 }

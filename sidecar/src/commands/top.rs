@@ -18,6 +18,7 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use ratatui::{DefaultTerminal, Frame};
 
+use super::advice::advice;
 use super::{verdict, wording};
 use crate::cache_dir;
 use crate::control::client::Client;
@@ -87,7 +88,7 @@ impl View {
             .map(|file| format!("{:>8} {}", format_count(file.opens), file.path).into())
             .collect();
         let mut jobs: Vec<Line> = wording::remarks(status).into_iter().map(remark).collect();
-        jobs.extend(verdict::advice(report).map(|advice| remark(("Advice", advice))));
+        jobs.extend(advice(report).map(|advice| remark(("Advice", &advice))));
         jobs.extend(status.streams.iter().skip(self.first_job).flat_map(|stream| job(report, stream)));
         if status.streams.is_empty() {
             jobs.push("No job is reading.".dim().into());
@@ -134,7 +135,7 @@ fn job<'a>(report: &Report, stream: &'a Stream) -> Vec<Line<'a>> {
         stream.progress.map(bar).unwrap_or_default() + wording::epoch(stream).into(),
     ];
     lines.extend(wording::earlier_epochs(report, stream).map(Line::from));
-    lines.extend(wording::why_slow(&report.status, stream).map(|advice| remark(("Slow", advice))));
+    lines.extend(wording::why_slow(stream).map(|cause| remark(("Slow", cause))));
     lines.push(Line::default());
     lines
 }
@@ -177,7 +178,7 @@ mod tests {
             ..Status::default()
         };
         let usage = Usage { write_wait_seconds: 30.0, ..Usage::default() };
-        let report = Report { status, usage: Some(usage) };
+        let report = Report { status, usage };
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
         terminal.draw(|frame| View { report, first_job: 0 }.draw(frame)).unwrap();
         terminal.backend().to_string()

@@ -38,18 +38,6 @@ pub fn heading(status: &Status) -> String {
     text
 }
 
-/// All that a server of an older version can say of its reads.
-pub fn opens(status: &Status) -> String {
-    let totals = status.totals.unwrap_or_default();
-    format!(
-        "{}, {} hits, {} late, readers stalled {}",
-        counted(totals.opens, "open"),
-        percent(totals.hits, totals.opens),
-        percent(totals.late, totals.opens),
-        seconds(totals.stalled_seconds)
-    )
-}
-
 pub fn source(status: &Status) -> String {
     let in_flight = status.plan.as_ref().map_or(0, |plan| plan.fetches_in_flight);
     format!(
@@ -135,17 +123,15 @@ pub fn earlier_epochs(report: &Report, stream: &Stream) -> Option<String> {
     Some(format!("all epochs: {}", all_epochs(usage)))
 }
 
-pub fn why_slow<'a>(status: &Status, stream: &'a Stream) -> Option<&'a str> {
-    let name = stream.bottleneck.as_deref()?;
-    // A newer server may know more causes.
-    Some(CAUSES.iter().find(|cause| cause.name == name).map_or(name, |cause| cause.advice_for(status)))
+pub fn why_slow(stream: &Stream) -> Option<&'static str> {
+    CAUSES.iter().find(|cause| cause.name == stream.bottleneck()).map(|cause| cause.text)
 }
 
 /// What needs attention in the mount as a whole, each with a label.
 pub fn remarks(status: &Status) -> Vec<(&'static str, &str)> {
     let mut remarks: Vec<_> = status.problems.iter().map(|text| ("Problem", text.as_str())).collect();
     if status.limited && !status.streams.iter().any(|stream| stream.bottleneck() == LIMIT.name) {
-        remarks.push(("Slow", LIMIT.advice));
+        remarks.push(("Slow", LIMIT.text));
     }
     if status.pids_hidden {
         remarks.push(("Note", "readers' pids are hidden; share the pid namespace to tell jobs apart"));

@@ -62,14 +62,13 @@ impl Client {
     }
 
     pub fn report(&mut self) -> anyhow::Result<Report> {
-        match answer(&self.runtime, self.reports.get_report(api::StatusRequest {}))? {
-            // The mount was made before an upgrade.
-            Err(status) if status.code() == tonic::Code::Unimplemented => {
-                Ok(Report { status: self.status()?, usage: None })
-            }
-            Err(status) => Err(refusal(status)),
-            Ok(api::Report { status, usage }) => Ok(Report { status: status.unwrap_or_default(), usage }),
-        }
+        let report =
+            answer(&self.runtime, self.reports.get_report(api::StatusRequest {}))?.map_err(refusal)?;
+        Ok(Report { status: report.status.unwrap_or_default(), usage: report.usage.unwrap_or_default() })
+    }
+
+    pub fn end_run(&mut self) -> anyhow::Result<api::Usage> {
+        answer(&self.runtime, self.reports.end_run(api::StatusRequest {}))?.map_err(refusal)
     }
 
     pub fn note_bypass(&mut self, file: &Path) -> anyhow::Result<()> {

@@ -15,8 +15,9 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
+use super::observer::Observer;
 use super::socket::ACCEPT_PAUSE;
-use super::status::{CAUSES, Observer};
+use super::status::CAUSES;
 
 /// Scrapers must not use up the descriptors that reads need.
 const CONNECTIONS_AT_ONCE: usize = 8;

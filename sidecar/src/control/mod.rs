@@ -5,6 +5,7 @@
 
 pub mod client;
 mod metrics;
+pub mod observer;
 pub mod report;
 mod service;
 mod socket;
@@ -21,8 +22,8 @@ use foreread_proto::control::{DESCRIPTORS, MAX_MESSAGE_BYTES};
 use foreread_volume::steer::Steer;
 use tokio::runtime::{Builder, Runtime};
 
+use self::observer::Observer;
 use self::service::Service;
-use self::status::Observer;
 use crate::settings::Launch;
 use crate::settings::reload::Complaint;
 

@@ -18,8 +18,9 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::server::UdsConnectInfo;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::report::Report;
-use super::status::{Observer, terminal_safe};
+use super::observer::Observer;
+use super::report::{Report, usage};
+use super::status::terminal_safe;
 
 /// Each call holds a thread and its paths. Eight ranks that hint at once still fit; more wait their turn.
 const CALLS_AT_ONCE: usize = 8;
@@ -92,7 +93,13 @@ impl Control for Service {
 impl Reports for Service {
     async fn get_report(&self, _: Request<api::StatusRequest>) -> Result<Response<api::Report>, Status> {
         let Report { status, usage } = self.observer.clone().report().await.map_err(internal)?;
-        Ok(Response::new(api::Report { status: Some(status), usage }))
+        Ok(Response::new(api::Report { status: Some(status), usage: Some(usage) }))
+    }
+
+    async fn end_run(&self, request: Request<api::StatusRequest>) -> Result<Response<api::Usage>, Status> {
+        let (run, steer) = (peer(&request)?.pid, self.steer.clone());
+        let own = spawn_blocking(move || steer.end_run(run)).await.map_err(internal)?;
+        Ok(Response::new(usage(&own)))
     }
 
     async fn note_bypass(&self, request: Request<api::Bypass>) -> Result<Response<api::BypassReply>, Status> {

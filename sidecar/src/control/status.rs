@@ -1,103 +1,27 @@
 //! A mount's state as the API gives it. `status`, `top`, the metrics and the summary all read this form.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::path::Path;
 
 use foreread_host::paths::shown;
 use foreread_predictor::{Bottleneck, StreamReport};
 use foreread_proto::control as api;
 use foreread_proto::text::printable;
 use foreread_volume::config::Config;
-use foreread_volume::steer::{Snapshot, Steer, Totals};
-use parking_lot::Mutex;
-use tokio::task::JoinError;
-
-use super::report::Report;
-use crate::settings::reload::Complaint;
-
-/// `run` repeats its note of a bypass more often than this, so the problem goes away with the job.
-pub const BYPASS_SHOWN_FOR: Duration = Duration::from_secs(15);
-/// Below this share in use, a larger cache would not have helped.
-const NEARLY_FULL: f64 = 0.7;
+use foreread_volume::steer::{Snapshot, Totals};
 
 /// Why a job still waits.
 pub struct Cause {
     /// In the API, and as a metric's label.
     pub name: &'static str,
-    pub advice: &'static str,
-    /// The advice while the cache has room, when a larger one would change nothing.
-    advice_with_room: Option<&'static str>,
+    pub text: &'static str,
 }
 
-pub const ORDER_UNKNOWN: Cause = Cause {
-    name: "order_unknown",
-    advice: "the order is unknown; tell it with `foreread hint`, or grow the cache",
-    advice_with_room: Some(
-        "the order is unknown, so first reads wait; fetch the files first with `foreread warm`",
-    ),
-};
-pub const BANDWIDTH: Cause = Cause {
-    name: "bandwidth",
-    advice: "NAS bandwidth is the limit; a larger --cache-size re-reads less",
-    advice_with_room: Some(
-        "NAS bandwidth is the limit on first reads; files that are cached will not wait again",
-    ),
-};
-pub const CACHE_TOO_SMALL: Cause = Cause {
-    name: "cache_too_small",
-    advice: "the cache is too small; raise --cache-size or --memory",
-    advice_with_room: None,
-};
-pub const LIMIT: Cause = Cause {
-    name: "limit",
-    advice: "a limit holds traffic back; raise max-bandwidth, max-operations or a [[limit]]",
-    advice_with_room: None,
-};
+pub const ORDER_UNKNOWN: Cause = Cause { name: "order_unknown", text: "the order is unknown" };
+pub const BANDWIDTH: Cause = Cause { name: "bandwidth", text: "NAS bandwidth is the limit" };
+pub const CACHE_TOO_SMALL: Cause =
+    Cause { name: "cache_too_small", text: "the cache is too small to fetch far ahead" };
+pub const LIMIT: Cause = Cause { name: "limit", text: "a limit holds traffic back" };
 pub const CAUSES: [Cause; 4] = [ORDER_UNKNOWN, BANDWIDTH, CACHE_TOO_SMALL, LIMIT];
-
-impl Cause {
-    pub fn advice_for(&self, status: &api::Status) -> &'static str {
-        let used = status.plan.as_ref().map_or(0, |plan| plan.disk_bytes);
-        let has_room = (used as f64) < NEARLY_FULL * status.cache_size as f64;
-        self.advice_with_room.filter(|_| has_room).unwrap_or(self.advice)
-    }
-}
-
-pub struct Observer {
-    pub config: Config,
-    pub steer: Arc<dyn Steer>,
-    pub complaint: Complaint,
-    /// A file that a job reads past the mount, and when `run` last said so.
-    pub bypass: Mutex<Option<(PathBuf, Instant)>>,
-}
-
-impl Observer {
-    pub async fn status(self: Arc<Self>) -> Result<api::Status, JoinError> {
-        Ok(self.report().await?.status)
-    }
-
-    pub async fn report(self: Arc<Self>) -> Result<Report, JoinError> {
-        // A snapshot takes the mount's locks, which must not hold up a health check.
-        tokio::task::spawn_blocking(move || {
-            let Config { source, mountpoint, .. } = &self.config;
-            let mut report = Report::new(&self.config, &self.steer.snapshot());
-            let bypass = self.bypass.lock().clone().filter(|(_, noted)| noted.elapsed() < BYPASS_SHOWN_FOR);
-            report.status.problems.extend(self.complaint.lock().clone());
-            report.status.problems.extend(bypass.map(|(file, _)| bypass_problem(&file, source, mountpoint)));
-            report
-        })
-        .await
-    }
-}
-
-pub fn bypass_problem(file: &Path, source: &Path, mountpoint: &Path) -> String {
-    let remedy = match file.starts_with(source) {
-        true => format!("use {} in its paths, or give no mount point, to mount in place", shown(mountpoint)),
-        false => "give `foreread run` a source that holds it, with --also".to_owned(),
-    };
-    format!("a job reads {} past the mount, straight from the NAS; {remedy}", shown(file))
-}
 
 pub fn describe(config: &Config, snapshot: &Snapshot) -> api::Status {
     let plan = &snapshot.plan;

@@ -36,7 +36,7 @@ pub struct ShepherdArgs {
 
 impl ShepherdArgs {
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let _ = rustix::thread::set_name(c"shepherd");
+        let _ = rustix::thread::set_name(foreread_host::processes::SHEPHERD);
         // SAFETY: `run` left this descriptor open for this process alone.
         let socket = unsafe { OwnedFd::from_raw_fd(self.socket) };
         fcntl_setfd(&socket, FdFlags::CLOEXEC).context("this command is internal; use `foreread run`")?;

@@ -25,6 +25,13 @@ pub fn run_on(site: &Site) -> Command {
     command
 }
 
+/// What follows `label` in the line of the verdict that starts with it.
+#[track_caller]
+pub fn line<'a>(said: &'a str, label: &str) -> &'a str {
+    let found = said.lines().find_map(|line| line.strip_prefix("foreread: ")?.strip_prefix(label));
+    found.unwrap_or_else(|| panic!("no {label} in\n{said}")).trim()
+}
+
 /// The binary with the site's variables.
 pub fn in_site(site: &Site) -> Command {
     let mut command = foreread();

@@ -5,4 +5,5 @@ mod job;
 mod lifetime;
 mod sharing;
 mod signals;
+mod verdict;
 mod view;

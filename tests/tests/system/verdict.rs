@@ -69,7 +69,6 @@ fn a_job_that_reads_past_the_mount_is_warned_while_it_runs() {
         1,
         "{said}"
     );
-    assert!(!said.contains("nothing to change"), "{said}");
 }
 
 #[test]
@@ -99,7 +98,11 @@ fn a_nas_that_is_mounted_inside_the_source_is_not_taken_for_another() {
 fn a_job_that_reads_nothing_is_told_so() {
     let site = site_at(0);
     let (_, said) = outputs(&mut job(&site, &[&site.source], &[], "true"));
-    assert!(line(&said, "advice:").contains("read no file"), "{said}");
+    assert!(said.contains("read no file"), "{said}");
+
+    site.put("file", b"data");
+    let (_, said) = outputs(&mut job(&site, &[&site.source], &[], r#""$2" warm "$1""#));
+    assert!(line(&said, "bytes:").starts_with("4 B fetched") && !said.contains("read no file"), "{said}");
 }
 
 #[test]
@@ -115,12 +118,11 @@ fn time_in_writes_is_reported_and_gets_the_advice() {
 }
 
 #[test]
-fn time_in_metadata_is_reported_and_gets_the_advice() {
+fn time_in_metadata_is_reported() {
     let site = site_at(50);
     (0..20).for_each(|i| site.put(format!("class{i}/file"), b"data"));
     let (_, said) = outputs(&mut job(&site, &[&site.source], &[], r#"find "$1" >/dev/null"#));
     assert!(seconds_before(&said, "for metadata") >= 0.5, "{said}");
-    assert!(line(&said, "advice:").contains("list and stat"), "{said}");
 }
 
 #[test]
@@ -146,10 +148,9 @@ fn a_good_validation_pass_does_not_speak_for_the_training_before_it() {
     let flags = ["--cache-size", "200KB", "--memory", "1MB"];
     let (status, said) = outputs(&mut job(&site, &[&site.source], &flags, &script));
     assert!(seconds_before(&said, "for reads") >= 1.0, "{said}");
-    assert!(line(&said, "advice:").contains("the order is unknown"), "{said}");
+    assert!(line(&said, "waits:").contains("the order is unknown"), "{said}");
     assert_eq!(line(&status, "Advice"), line(&said, "advice:"));
     let whole_run = line(&status, "all epochs:").split(", stalled").next().unwrap();
-    assert!(line(&said, "images (150 files):").starts_with(whole_run), "{status}{said}");
     let predicted: f64 = whole_run.split([' ', '%']).nth(3).unwrap().parse().unwrap();
     assert!(predicted <= 50.0, "{whole_run}");
 }
@@ -184,7 +185,7 @@ fn on_a_mount_that_was_there_the_verdict_leaves_out_what_came_before() {
     let (_, said) =
         outputs(&mut job(&site, &[&site.mountpoint], &[], r#"cat "$1/train/000000.jpg" >/dev/null"#));
     assert!(line(&said, "reads:").starts_with("1 open, 100% hits"), "{said}");
-    assert!(said.contains("other jobs"), "{said}");
+    assert!(line(&said, "all jobs: bytes:").starts_with("0 B fetched"), "{said}");
 }
 
 #[test]

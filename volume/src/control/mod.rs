@@ -11,14 +11,14 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
 use foreread_fuse_shim::{Call, Result};
-use foreread_predictor::{Event, Extent, FileId, Hint, Kind, UserId};
+use foreread_predictor::{Event, Extent, FileId, Hint, Kind, Usage, UserId};
 use foreread_shared_cache::SharedCache;
 
 use super::fetch::{BACKGROUND, Fetcher};
 use super::prefetch::Prefetcher;
 use super::source::Actor;
 use crate::config::Config;
-use crate::steer::{FileOperation, PathHint, PathRange, Peer, Progress, Snapshot, Steer};
+use crate::steer::{FileOperation, NamedUsage, PathHint, PathRange, Peer, Progress, Snapshot, Steer};
 use batch::Batch;
 use paths::id_at;
 
@@ -35,6 +35,11 @@ pub struct Control {
 impl Control {
     fn actor_of(&self, peer: Peer) -> Result<Actor> {
         Ok(self.fetch.actor(&Call { uid: peer.uid, gid: peer.gid, thread: peer.pid, ..BACKGROUND })?.ahead())
+    }
+
+    fn named(&self, counts: Usage) -> NamedUsage {
+        let slowest_paths = counts.slowest.iter().map(|&(file, _)| self.fetch.names.path_of(file)).collect();
+        NamedUsage { counts, slowest_paths }
     }
 
     /// An operator who runs no job on the mount speaks for those who do. Indices come from a job itself.
@@ -92,8 +97,13 @@ impl Steer for Control {
                 .map(|&(file, opens)| (fetch.names.path_of(file), opens))
                 .collect(),
             plan,
-            usage,
+            usage: self.named(usage),
         }
+    }
+
+    fn end_run(&self, run: u32) -> NamedUsage {
+        let usage = self.prefetcher.planner().runs.end(run);
+        self.named(usage)
     }
 
     fn apply(

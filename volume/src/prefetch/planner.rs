@@ -10,6 +10,7 @@ use super::recorder::Recorder;
 use crate::events::{Message, Purpose, Waiter};
 use crate::fetch::Fetcher;
 use crate::lru::{LruCache, bounded};
+use crate::runs::RunMeters;
 
 /// Opens are counted for this many of the latest files.
 const COUNTED_FILES: usize = 4096;
@@ -19,6 +20,7 @@ pub struct Planner {
     driver: Driver,
     pub settings: Settings,
     pub open_counts: LruCache<FileId, u64>,
+    pub runs: RunMeters,
     now: Time,
     recorder: Option<Recorder>,
     waiters: Vec<Waiter>,
@@ -38,6 +40,7 @@ impl Planner {
             driver,
             settings,
             open_counts,
+            runs: RunMeters::default(),
             now: Time::ZERO,
             recorder,
             waiters: Vec::new(),
@@ -92,6 +95,7 @@ impl Planner {
             _ => {}
         }
         self.driver.engine_mut().observe(self.now, event);
+        self.runs.observe(self.now, event, self.driver.engine().tree(), &self.fetch.events.lineage);
     }
 
     fn admit(&mut self, file: FileId, key: u64, purpose: Purpose) {
