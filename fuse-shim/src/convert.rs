@@ -6,10 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use fuser::{FileAttr, INodeNo, TimeOrNow};
 
-use crate::{Attr, FileType, Name, Nanos, SetTime};
-
-/// Programs size their buffers by this, and each read or write costs a request.
-const PREFERRED_IO_BYTES: u32 = 128 << 10;
+use crate::{Entry, FileType, Name, Nanos, SetTime};
 
 pub fn name(dir: INodeNo, name: &OsStr) -> Name {
     Name { dir: dir.0, name: name.as_bytes().into() }
@@ -32,7 +29,7 @@ fn time(nanos: Nanos) -> SystemTime {
     if nanos < 0 { UNIX_EPOCH - distance } else { UNIX_EPOCH + distance }
 }
 
-pub fn attr(attr: &Attr) -> FileAttr {
+pub fn attr(Entry { attr, block_size, .. }: &Entry) -> FileAttr {
     FileAttr {
         ino: INodeNo(attr.ino),
         size: attr.size,
@@ -47,7 +44,7 @@ pub fn attr(attr: &Attr) -> FileAttr {
         uid: crate::owners::user(attr.uid),
         gid: crate::owners::group(attr.gid),
         rdev: attr.rdev,
-        blksize: PREFERRED_IO_BYTES,
+        blksize: *block_size,
         flags: 0,
     }
 }

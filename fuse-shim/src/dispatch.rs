@@ -6,17 +6,20 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use fuser::{
-    AccessFlags, BsdFileFlags, FileHandle, FopenFlags, Generation, INodeNo, InitFlags, IoctlFlags,
-    KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyOpen,
+    AccessFlags, BsdFileFlags, CopyFileRangeFlags, FileHandle, FopenFlags, Generation, INodeNo, InitFlags,
+    IoctlFlags, KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData,
+    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyIoctl, ReplyLock, ReplyLseek, ReplyOpen,
     ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 
-use crate::interrupts::Wait;
-use crate::runner::{Answer, Runner};
+use crate::operation::Operation;
+use crate::replies::{
+    Answer, send_attr, send_created, send_data, send_entry, send_ok, send_opened, send_written,
+};
+use crate::runner::Runner;
 use crate::{
-    BackingId, Call, DirPosition, Errno, Error, FileSystem, Lock, LockRequest, NewMode, NewNode, RangeLock,
-    SetAttr, convert,
+    Call, CopyRequest, DirPosition, Errno, Error, FileSystem, Lock, LockRequest, NewMode, NewNode, RangeLock,
+    ReadRequest, SeekFrom, SetAttr, convert,
 };
 
 /// The sizes of the shortest directory entries, without and with attributes.
@@ -24,33 +27,22 @@ const SHORTEST_ENTRY: (usize, usize) = (32, 160);
 
 pub(crate) struct Dispatch<F> {
     runner: Runner<F>,
-    features: InitFlags,
 }
 
 impl<F: FileSystem> Dispatch<F> {
-    pub fn new(runner: Runner<F>, features: InitFlags) -> Self {
-        Dispatch { runner, features }
-    }
-
-    /// Direct I/O is faster than the page cache, and holds no second copy. Before Linux 6.6 it cannot be
-    /// mapped shared. It also cuts a large write where the caller's buffer crosses a page, and a source that
-    /// writes through then takes two round trips for each piece.
-    fn served_mode(&self, flags: i32) -> FopenFlags {
-        let only_writes = flags & (libc::O_ACCMODE | libc::O_APPEND) == libc::O_WRONLY;
-        match self.features.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP) && !only_writes {
-            true => FopenFlags::FOPEN_DIRECT_IO,
-            false => FopenFlags::empty(),
-        }
+    pub fn new(runner: Runner<F>) -> Self {
+        Dispatch { runner }
     }
 
     fn make(&self, req: &Request, dir: INodeNo, name: &OsStr, node: NewNode, reply: ReplyEntry) {
         let name = convert::name(dir, name);
-        self.runner.run_as(Wait::Change, req, reply, move |fs, call| fs.make(call, &name, &node), send_entry);
+        self.runner.run(Operation::Make, req, reply, move |fs, call| fs.make(call, &name, &node), send_entry);
     }
 
     fn set_lock(&self, req: &Request, request: LockRequest, reply: ReplyEmpty) {
-        let wait = if request.waits && request.range.lock != Lock::None { Wait::Lock } else { Wait::Answer };
-        self.runner.run_as(wait, req, reply, move |fs, call| fs.set_lock(call, &request), send_ok);
+        let may_queue = request.waits && request.range.lock != Lock::None;
+        let operation = if may_queue { Operation::AwaitLock } else { Operation::Lock };
+        self.runner.run(operation, req, reply, move |fs, call| fs.set_lock(call, &request), send_ok);
     }
 
     fn xattr(&self, req: &Request, ino: INodeNo, name: Option<Box<[u8]>>, room: u32, reply: ReplyXattr) {
@@ -59,7 +51,13 @@ impl<F: FileSystem> Dispatch<F> {
             room if room < value.len() => reply.fail(Errno::RANGE),
             _ => reply.data(&value),
         };
-        self.runner.run(req, reply, move |fs, call| fs.get_xattr(call, ino.0, name.as_deref()), send);
+        self.runner.run(
+            Operation::GetXattr,
+            req,
+            reply,
+            move |fs, call| fs.get_xattr(call, ino.0, name.as_deref()),
+            send,
+        );
     }
 }
 
@@ -67,28 +65,9 @@ fn record_lock(fh: FileHandle, owner: LockOwner, range: RangeLock, waits: bool) 
     LockRequest { handle: fh.0, owner: crate::LockOwner::Record(owner.0), range, waits }
 }
 
-fn send_ok(reply: ReplyEmpty, _: &Call, (): ()) {
-    reply.ok();
-}
-
-fn send_entry(reply: ReplyEntry, _: &Call, entry: crate::Entry) {
-    reply.entry_with_ttls(&entry.attr_ttl, &entry.name_ttl, &convert::attr(&entry.attr), Generation(0));
-}
-
-fn send_attr(reply: ReplyAttr, _: &Call, entry: crate::Entry) {
-    reply.attr(&entry.attr_ttl, &convert::attr(&entry.attr));
-}
-
-fn send_data(reply: ReplyData, _: &Call, data: bytes::Bytes) {
-    reply.data(&data);
-}
-
 impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
-        crate::mount::request(
-            config,
-            crate::mount::wanted_features() | InitFlags::FUSE_PASSTHROUGH | InitFlags::FUSE_POSIX_LOCKS,
-        );
+        crate::mount::request(config, crate::mount::wanted_features() | InitFlags::FUSE_PASSTHROUGH);
         Ok(())
     }
 
@@ -98,11 +77,11 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
 
     fn lookup(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let name = convert::name(dir, name);
-        self.runner.run(req, reply, move |fs, call| fs.lookup(call, &name), send_entry);
+        self.runner.run(Operation::Lookup, req, reply, move |fs, call| fs.lookup(call, &name), send_entry);
     }
 
     fn getattr(&self, req: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        self.runner.run(req, reply, move |fs, call| fs.get_attr(call, ino.0), send_attr);
+        self.runner.run(Operation::GetAttr, req, reply, move |fs, call| fs.get_attr(call, ino.0), send_attr);
     }
 
     fn setattr(
@@ -126,8 +105,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     ) {
         let (atime, mtime) = (atime.map(convert::set_time), mtime.map(convert::set_time));
         let change = SetAttr { handle: fh.map(|fh| fh.0), mode, uid, gid, size, atime, mtime };
-        self.runner.run_as(
-            Wait::Change,
+        self.runner.run(
+            Operation::SetAttr,
             req,
             reply,
             move |fs, call| fs.set_attr(call, ino.0, &change),
@@ -136,11 +115,23 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     }
 
     fn access(&self, req: &Request, ino: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        self.runner.run(req, reply, move |fs, call| fs.access(call, ino.0, mask.bits() as u32), send_ok);
+        self.runner.run(
+            Operation::Access,
+            req,
+            reply,
+            move |fs, call| fs.access(call, ino.0, mask.bits() as u32),
+            send_ok,
+        );
     }
 
     fn readlink(&self, req: &Request, ino: INodeNo, reply: ReplyData) {
-        self.runner.run(req, reply, move |fs, call| fs.read_link(call, ino.0), send_data);
+        self.runner.run(
+            Operation::ReadLink,
+            req,
+            reply,
+            move |fs, call| fs.read_link(call, ino.0),
+            send_data,
+        );
     }
 
     fn statfs(&self, req: &Request, _: INodeNo, reply: ReplyStatfs) {
@@ -148,7 +139,7 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
             let (block, name_max, fragment) = (s.f_bsize as u32, s.f_namemax as u32, s.f_frsize as u32);
             reply.statfs(s.f_blocks, s.f_bfree, s.f_bavail, s.f_files, s.f_ffree, block, name_max, fragment);
         };
-        self.runner.run(req, reply, |fs, call| fs.stat_fs(call), send);
+        self.runner.run(Operation::StatFs, req, reply, |fs, call| fs.stat_fs(call), send);
     }
 
     fn mknod(
@@ -188,12 +179,18 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
 
     fn unlink(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(dir, name);
-        self.runner.run_as(Wait::Change, req, reply, move |fs, call| fs.remove(call, &name, false), send_ok);
+        self.runner.run(
+            Operation::Remove,
+            req,
+            reply,
+            move |fs, call| fs.remove(call, &name, false),
+            send_ok,
+        );
     }
 
     fn rmdir(&self, req: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = convert::name(dir, name);
-        self.runner.run_as(Wait::Change, req, reply, move |fs, call| fs.remove(call, &name, true), send_ok);
+        self.runner.run(Operation::Remove, req, reply, move |fs, call| fs.remove(call, &name, true), send_ok);
     }
 
     fn rename(
@@ -208,8 +205,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         reply: ReplyEmpty,
     ) {
         let (from, to) = (convert::name(dir, name), convert::name(new_dir, new_name));
-        self.runner.run_as(
-            Wait::Change,
+        self.runner.run(
+            Operation::Rename,
             req,
             reply,
             move |fs, call| fs.rename(call, &from, &to, flags.bits()),
@@ -218,24 +215,14 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     }
 
     fn open(&self, req: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let served = self.served_mode(flags.0);
-        let open = move |fs: &F, call: &Call| {
-            let backing = fs.open(call, ino.0, flags.0 as u32)?;
-            let flushes = flags.0 & libc::O_ACCMODE != libc::O_RDONLY || fs.wants_end_locks(call.id);
-            Ok((backing, if flushes { FopenFlags::empty() } else { FopenFlags::FOPEN_NOFLUSH }))
-        };
-        let send = move |reply: ReplyOpen, call: &Call, (backing, mode)| match backing {
-            None => reply.opened(FileHandle(call.id), served | mode),
-            Some(BackingId(id)) => {
-                // SAFETY: the file system keeps the id open until the inode's last release, and `into_raw`
-                // keeps fuser from closing it.
-                let backing = unsafe { reply.wrap_backing(id) };
-                reply.opened_passthrough(FileHandle(call.id), mode, &backing);
-                backing.into_raw();
-            }
-        };
-        let wait = if flags.0 & libc::O_TRUNC == 0 { Wait::Answer } else { Wait::Change };
-        self.runner.run_as(wait, req, reply, open, send);
+        let operation = if flags.0 & libc::O_TRUNC == 0 { Operation::Open } else { Operation::Create };
+        self.runner.run(
+            operation,
+            req,
+            reply,
+            move |fs, call| fs.open(call, ino.0, flags.0 as u32),
+            send_opened,
+        );
     }
 
     fn create(
@@ -250,18 +237,54 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        let (name, mode, served) =
-            (convert::name(dir, name), NewMode { mode, umask }, self.served_mode(flags));
-        let send = move |reply: ReplyCreate, call: &Call, entry: crate::Entry| {
-            let (attr, handle) = (convert::attr(&entry.attr), FileHandle(call.id));
-            reply.created_with_ttls(&entry.attr_ttl, &entry.name_ttl, &attr, Generation(0), handle, served);
-        };
-        self.runner.run_as(
-            Wait::Change,
+        let (name, mode) = (convert::name(dir, name), NewMode { mode, umask });
+        let create = move |fs: &F, call: &Call| fs.create(call, &name, flags as u32, mode);
+        self.runner.run(Operation::Create, req, reply, create, send_created);
+    }
+
+    fn tmpfile(
+        &self,
+        req: &Request,
+        dir: INodeNo,
+        mode: u32,
+        umask: u32,
+        flags: i32,
+        _: bool,
+        _: Owner,
+        reply: ReplyCreate,
+    ) {
+        let create =
+            move |fs: &F, call: &Call| fs.create_unnamed(call, dir.0, flags as u32, NewMode { mode, umask });
+        self.runner.run(Operation::Create, req, reply, create, send_created);
+    }
+
+    fn lseek(&self, req: &Request, _: INodeNo, fh: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
+        let offset = offset.cast_unsigned();
+        let to = if whence == libc::SEEK_HOLE { SeekFrom::Hole(offset) } else { SeekFrom::Data(offset) };
+        let send = |reply: ReplyLseek, _: &Call, found: u64| reply.offset(found.cast_signed());
+        self.runner.run(Operation::Seek, req, reply, move |fs, call| fs.seek(call, fh.0, to), send);
+    }
+
+    fn copy_file_range(
+        &self,
+        req: &Request,
+        _: INodeNo,
+        from: FileHandle,
+        from_offset: u64,
+        _: INodeNo,
+        to: FileHandle,
+        to_offset: u64,
+        len: u64,
+        _: CopyFileRangeFlags,
+        reply: ReplyWrite,
+    ) {
+        let request = CopyRequest { from: (from.0, from_offset), to: (to.0, to_offset), len };
+        self.runner.run(
+            Operation::Copy,
             req,
             reply,
-            move |fs, call| fs.create(call, &name, flags as u32, mode),
-            send,
+            move |fs, call| fs.copy_range(call, &request),
+            send_written,
         );
     }
 
@@ -273,10 +296,16 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         offset: u64,
         len: u32,
         _: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        self.runner.run(req, reply, move |fs, call| fs.read(call, fh.0, offset, len), send_data);
+        // The page cache's reads belong to no process, so they name no owner.
+        let request = ReadRequest {
+            handle: fh.0,
+            range: offset..offset.saturating_add(len.into()),
+            fills_pages: owner.is_none(),
+        };
+        self.runner.run(Operation::Read, req, reply, move |fs, call| fs.read(call, &request), send_data);
     }
 
     fn write(
@@ -293,9 +322,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     ) {
         // A mapping's pages are written through any handle, even one that appends.
         let append = flags.0 & libc::O_APPEND != 0 && !kind.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let send = |reply: ReplyWrite, _: &Call, written| reply.written(written);
         let write = move |fs: &F, call: &Call, data: &[u8]| fs.write(call, fh.0, offset, data, append);
-        self.runner.run_on_data(req, reply, data, write, send);
+        self.runner.run_on_data(Operation::Write, req, reply, data, write, send_written);
     }
 
     fn fallocate(
@@ -308,8 +336,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        self.runner.run_as(
-            Wait::Change,
+        self.runner.run(
+            Operation::Allocate,
             req,
             reply,
             move |fs, call| fs.allocate(call, fh.0, offset, len, mode as u32),
@@ -322,15 +350,27 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
             Err(Error::WouldWait) => Err(Error::WouldWait),
             flushed => fs.end_locks(call, fh.0, crate::LockOwner::Record(owner.0)).and(flushed),
         };
-        self.runner.run(req, reply, flush, send_ok);
+        self.runner.run(Operation::Flush, req, reply, flush, send_ok);
     }
 
     fn fsync(&self, req: &Request, ino: INodeNo, fh: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        self.runner.run(req, reply, move |fs, call| fs.sync(call, ino.0, fh.0, data_only), send_ok);
+        self.runner.run(
+            Operation::Sync,
+            req,
+            reply,
+            move |fs, call| fs.sync(call, ino.0, fh.0, data_only),
+            send_ok,
+        );
     }
 
     fn fsyncdir(&self, req: &Request, ino: INodeNo, fh: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        self.runner.run(req, reply, move |fs, call| fs.sync(call, ino.0, fh.0, data_only), send_ok);
+        self.runner.run(
+            Operation::Sync,
+            req,
+            reply,
+            move |fs, call| fs.sync(call, ino.0, fh.0, data_only),
+            send_ok,
+        );
     }
 
     fn flock(
@@ -386,7 +426,7 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         let send = |reply: ReplyLock, _: &Call, held: RangeLock| {
             reply.locked(held.start, held.end, held.lock.to_raw(), held.pid)
         };
-        self.runner.run(req, reply, move |fs, call| fs.get_lock(call, &request), send);
+        self.runner.run(Operation::Lock, req, reply, move |fs, call| fs.get_lock(call, &request), send);
     }
 
     fn release(
@@ -399,16 +439,16 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        self.runner.run(req, reply, move |fs, call| fs.release(call, fh.0), send_ok);
+        self.runner.run(Operation::Release, req, reply, move |fs, call| fs.release(call, fh.0), send_ok);
     }
 
     fn releasedir(&self, req: &Request, _: INodeNo, fh: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.runner.run(req, reply, move |fs, call| fs.release(call, fh.0), send_ok);
+        self.runner.run(Operation::Release, req, reply, move |fs, call| fs.release(call, fh.0), send_ok);
     }
 
     fn opendir(&self, req: &Request, ino: INodeNo, _: OpenFlags, reply: ReplyOpen) {
         let send = |reply: ReplyOpen, call: &Call, ()| reply.opened(FileHandle(call.id), FopenFlags::empty());
-        self.runner.run(req, reply, move |fs, call| fs.open_dir(call, ino.0), send);
+        self.runner.run(Operation::OpenDir, req, reply, move |fs, call| fs.open_dir(call, ino.0), send);
     }
 
     fn readdir(&self, req: &Request, ino: INodeNo, fh: FileHandle, offset: u64, reply: ReplyDirectory) {
@@ -422,7 +462,13 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
             }
             reply.ok();
         };
-        self.runner.run(req, reply, move |fs, call| fs.read_dir(call, ino.0, at, false), send);
+        self.runner.run(
+            Operation::ReadDir,
+            req,
+            reply,
+            move |fs, call| fs.read_dir(call, ino.0, at, false),
+            send,
+        );
     }
 
     fn readdirplus(
@@ -437,7 +483,7 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         let send = |mut reply: ReplyDirectoryPlus, _: &Call, entries: Vec<crate::DirEntry>| {
             for crate::DirEntry { name, next_offset, entry } in entries {
                 let name = OsStr::from_bytes(&name);
-                let (attr, attr_ttl, name_ttl) = (convert::attr(&entry.attr), entry.attr_ttl, entry.name_ttl);
+                let (attr, attr_ttl, name_ttl) = (convert::attr(&entry), entry.attr_ttl, entry.name_ttl);
                 if reply.add_with_ttls(
                     attr.ino,
                     next_offset,
@@ -452,7 +498,13 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
             }
             reply.ok();
         };
-        self.runner.run(req, reply, move |fs, call| fs.read_dir(call, ino.0, at, true), send);
+        self.runner.run(
+            Operation::ReadDir,
+            req,
+            reply,
+            move |fs, call| fs.read_dir(call, ino.0, at, true),
+            send,
+        );
     }
 
     fn getxattr(&self, req: &Request, ino: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
@@ -474,8 +526,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
         reply: ReplyEmpty,
     ) {
         let (name, value, flags) = (name.as_bytes().to_vec(), value.to_vec(), flags as u32);
-        self.runner.run_as(
-            Wait::Change,
+        self.runner.run(
+            Operation::SetXattr,
             req,
             reply,
             move |fs, call| fs.set_xattr(call, ino.0, &name, Some(&value), flags),
@@ -485,8 +537,8 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
 
     fn removexattr(&self, req: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         let name = name.as_bytes().to_vec();
-        self.runner.run_as(
-            Wait::Change,
+        self.runner.run(
+            Operation::SetXattr,
             req,
             reply,
             move |fs, call| fs.set_xattr(call, ino.0, &name, None, 0),
@@ -510,6 +562,12 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
             return reply.fail(Errno::NOTTY);
         }
         let (data, send) = (data.to_vec(), |reply: ReplyIoctl, _: &Call, ()| reply.ioctl(0, &[]));
-        self.runner.run(req, reply, move |fs, call| fs.control(call, ino.0, request, &data), send);
+        self.runner.run(
+            Operation::Hint,
+            req,
+            reply,
+            move |fs, call| fs.control(call, ino.0, request, &data),
+            send,
+        );
     }
 }

@@ -19,6 +19,7 @@ use crate::{Connection, Errno, FileSystem, Ino};
 const INIT: u32 = 26;
 const NOTIFY_INVAL_INODE: i32 = 2;
 const NOTIFY_INVAL_ENTRY: i32 = 3;
+const NOTIFY_STORE: i32 = 4;
 const NOTIFY_RESEND: i32 = 7;
 const EXPIRE_ONLY: u32 = 1;
 const PROTOCOL: (u32, u32) = (7, 36);
@@ -39,9 +40,15 @@ pub struct Kernel {
 }
 
 fn message(code: i32, request: u64, body: &[&[u8]]) -> Vec<u8> {
-    let body = body.concat();
-    let len = 16 + body.len() as u32;
-    [&len.to_ne_bytes()[..], &code.to_ne_bytes(), &request.to_ne_bytes(), &body].concat()
+    let len = 16 + body.iter().map(|part| part.len() as u32).sum::<u32>();
+    let header: [&[u8]; 3] = [&len.to_ne_bytes(), &code.to_ne_bytes(), &request.to_ne_bytes()];
+    [&header, body].concat().concat()
+}
+
+/// Whether the running kernel is older than this major and minor version.
+pub fn is_linux_before(version: [u32; 2]) -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()).lt(version)
 }
 
 /// Makes the descriptor `slot` refer to what `target` does.
@@ -83,7 +90,7 @@ impl Kernel {
         let resent = resumed && self.features.contains(InitFlags::FUSE_HAS_RESEND);
         let (spare, signs) = SpareThread::new();
         let runner = Runner::new(fs, self.clone(), spare.clone(), resumed && !resent);
-        let dispatch = Dispatch::new(runner, self.features);
+        let dispatch = Dispatch::new(runner);
 
         // The kernel has had its handshake, but fuser insists on one. So it gets one from a socket, whose
         // descriptor then becomes the device's.
@@ -139,6 +146,11 @@ impl Kernel {
         self.features.contains(InitFlags::FUSE_PASSTHROUGH)
     }
 
+    /// Whether a handle with [`crate::Route::Direct`] can be mapped shared, as from Linux 6.6.
+    pub fn maps_direct_handles(&self) -> bool {
+        self.features.contains(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP)
+    }
+
     pub fn open_backing(&self, file: impl AsFd) -> io::Result<BackingId> {
         fuser::BackingId::create_raw(&self.device, file).map(BackingId)
     }
@@ -159,6 +171,15 @@ impl Kernel {
     /// Also drops the inode's pages. It first writes those that are dirty, and waits for reads in flight.
     pub fn forget_pages(&self, ino: Ino) {
         self.send_blocking(NOTIFY_INVAL_INODE, &[&ino.to_ne_bytes(), &[0; 16]]);
+    }
+
+    /// Puts bytes in the inode's page cache. It waits for reads of those pages that are in flight.
+    pub fn store_pages(&self, ino: Ino, offset: u64, bytes: &[u8]) {
+        let len = bytes.len() as u32;
+        self.send_blocking(
+            NOTIFY_STORE,
+            &[&ino.to_ne_bytes(), &offset.to_ne_bytes(), &len.to_ne_bytes(), &[0; 4], bytes],
+        );
     }
 
     /// Makes the kernel look the name up again. It takes the directory's lock, so an operation must never

@@ -9,20 +9,25 @@ mod dispatch;
 mod drain;
 mod interrupts;
 mod kernel;
+mod latency;
 mod mount;
 mod notices;
+mod operation;
 mod owners;
 mod pool;
+mod replies;
 mod runner;
 mod spare;
 
+use std::ops::Range;
 use std::time::Duration;
 
 use bytes::Bytes;
-pub use rustix::fs::{FileType, StatVfs};
+pub use rustix::fs::{FileType, SeekFrom, StatVfs};
 pub use rustix::io::Errno;
 
-pub use kernel::{BackingId, Kernel};
+pub use kernel::{BackingId, Kernel, is_linux_before};
+pub use latency::latency_metrics;
 pub use mount::{Connection, MountOptions, mount};
 pub use pool::Pool;
 
@@ -41,6 +46,14 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// An error that is foreread's own, and not the source's. Its cause is logged in the request's span.
+    pub fn because(errno: Errno, cause: &str) -> Error {
+        tracing::debug!(%errno, "{cause}");
+        Error::Os(errno)
+    }
+}
 
 impl From<Errno> for Error {
     fn from(errno: Errno) -> Error {
@@ -99,6 +112,43 @@ pub struct Entry {
     pub attr: Attr,
     pub attr_ttl: Duration,
     pub name_ttl: Duration,
+    /// Programs size their buffers by this.
+    pub block_size: u32,
+}
+
+/// How the kernel is to treat a handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opened {
+    pub route: Route,
+    /// Whether each close sends `flush` and `end_locks`, at the cost of a request.
+    pub reports_closes: bool,
+}
+
+/// The way that a handle's bytes take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// Each read and write is a request. Only mappings use the page cache, and making one empties it.
+    Direct,
+    /// Through the page cache, which this open empties unless it `keeps_pages`.
+    PageCache { keeps_pages: bool },
+    /// The kernel uses another file by itself. All handles of an inode must then get the same one.
+    Passthrough(BackingId),
+}
+
+#[derive(Clone, Debug)]
+pub struct ReadRequest {
+    pub handle: HandleId,
+    pub range: Range<u64>,
+    /// It fills the kernel's page cache, and so includes the kernel's own read-ahead.
+    pub fills_pages: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct CopyRequest {
+    /// A handle, and an offset in its file.
+    pub from: (HandleId, u64),
+    pub to: (HandleId, u64),
+    pub len: u64,
 }
 
 pub struct DirEntry {
@@ -210,39 +260,25 @@ pub trait FileSystem: Send + Sync + 'static {
     fn remove(&self, call: &Call, name: &Name, is_dir: bool) -> Result<()>;
     fn rename(&self, call: &Call, from: &Name, to: &Name, flags: u32) -> Result<()>;
 
-    /// Returns the file that the kernel is to read by itself, if any. All handles of an inode must get the
-    /// same answer.
-    fn open(&self, call: &Call, ino: Ino, flags: u32) -> Result<Option<BackingId>>;
-    fn create(&self, call: &Call, name: &Name, flags: u32, mode: NewMode) -> Result<Entry>;
-    fn read(&self, call: &Call, handle: HandleId, offset: u64, len: u32) -> Result<Bytes>;
+    fn open(&self, call: &Call, ino: Ino, flags: u32) -> Result<Opened>;
+    fn create(&self, call: &Call, name: &Name, flags: u32, mode: NewMode) -> Result<(Entry, Opened)>;
+    /// `O_TMPFILE`.
+    fn create_unnamed(&self, call: &Call, dir: Ino, flags: u32, mode: NewMode) -> Result<(Entry, Opened)>;
+    fn read(&self, call: &Call, request: &ReadRequest) -> Result<Bytes>;
+    /// `SEEK_DATA` and `SEEK_HOLE`.
+    fn seek(&self, call: &Call, handle: HandleId, to: SeekFrom) -> Result<u64>;
+    fn copy_range(&self, call: &Call, request: &CopyRequest) -> Result<u32>;
     fn write(&self, call: &Call, handle: HandleId, offset: u64, data: &[u8], append: bool) -> Result<u32>;
     fn allocate(&self, call: &Call, handle: HandleId, offset: u64, len: u64, mode: u32) -> Result<()>;
     fn flush(&self, call: &Call, handle: HandleId) -> Result<()>;
     fn sync(&self, call: &Call, ino: Ino, handle: HandleId, data_only: bool) -> Result<()>;
-    /// Takes a `flock` lock, or gives up with `EWOULDBLOCK` after a moment. Only the default `set_lock` calls it.
-    fn lock(&self, _call: &Call, _handle: HandleId, _lock: Lock) -> Result<()> {
-        Err(Errno::NOLCK.into())
-    }
     /// Takes or gives up a lock. If the caller gets a signal while it waits, so does this thread, and a system
     /// call that waits for the lock then fails with `EINTR`.
-    fn set_lock(&self, call: &Call, request: &LockRequest) -> Result<()> {
-        match self.lock(call, request.handle, request.range.lock) {
-            Err(Error::Os(Errno::WOULDBLOCK)) if request.waits => Err(Error::WouldWait),
-            result => result,
-        }
-    }
+    fn set_lock(&self, call: &Call, request: &LockRequest) -> Result<()>;
     /// A record lock that is in the way of the one asked for, or else `Lock::None`.
-    fn get_lock(&self, _call: &Call, _request: &LockRequest) -> Result<RangeLock> {
-        Err(Errno::NOLCK.into())
-    }
+    fn get_lock(&self, call: &Call, request: &LockRequest) -> Result<RangeLock>;
     /// The owner is closing a descriptor, which ends its record locks on the file. It follows `flush`.
-    fn end_locks(&self, _call: &Call, _handle: HandleId, _owner: LockOwner) -> Result<()> {
-        Ok(())
-    }
-    /// Whether a handle that was just opened for reading gets `flush` and `end_locks`, at a round trip for each close.
-    fn wants_end_locks(&self, _handle: HandleId) -> bool {
-        false
-    }
+    fn end_locks(&self, call: &Call, handle: HandleId, owner: LockOwner) -> Result<()>;
     /// Closes a file or a directory. An unknown handle is no error.
     fn release(&self, call: &Call, handle: HandleId) -> Result<()>;
 
@@ -256,9 +292,7 @@ pub trait FileSystem: Send + Sync + 'static {
     fn set_xattr(&self, call: &Call, ino: Ino, name: &[u8], value: Option<&[u8]>, flags: u32) -> Result<()>;
 
     /// An `ioctl` that brings `data` and takes nothing back.
-    fn control(&self, _call: &Call, _ino: Ino, _request: u32, _data: &[u8]) -> Result<()> {
-        Err(Errno::NOTTY.into())
-    }
+    fn control(&self, call: &Call, ino: Ino, request: u32, data: &[u8]) -> Result<()>;
 }
 
 #[derive(Clone, Copy, Debug)]

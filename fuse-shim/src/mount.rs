@@ -40,6 +40,8 @@ pub(crate) fn wanted_features() -> InitFlags {
         | InitFlags::FUSE_ATOMIC_O_TRUNC
         | InitFlags::FUSE_DONT_MASK
         | InitFlags::FUSE_FLOCK_LOCKS
+        | InitFlags::FUSE_POSIX_LOCKS
+        | InitFlags::FUSE_AUTO_INVAL_DATA
         | InitFlags::FUSE_HANDLE_KILLPRIV
         | InitFlags::FUSE_HANDLE_KILLPRIV_V2
         | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
@@ -51,14 +53,13 @@ pub(crate) fn request(config: &mut KernelConfig, features: InitFlags) -> InitFla
 }
 
 struct Handshake {
-    wanted: InitFlags,
     backing_depth: u32,
     agreed: Arc<OnceLock<InitFlags>>,
 }
 
 impl fuser::Filesystem for Handshake {
     fn init(&mut self, _: &fuser::Request, config: &mut KernelConfig) -> io::Result<()> {
-        let mut agreed = request(config, self.wanted);
+        let mut agreed = request(config, wanted_features());
         if self.backing_depth > 0 && config.set_max_stack_depth(self.backing_depth).is_ok() {
             agreed |= request(config, InitFlags::FUSE_PASSTHROUGH);
         }
@@ -99,9 +100,7 @@ fn mount_with(
     config.mount_options.extend(options.read_only.then_some(MountOption::RO));
     config.mount_options.extend(options.kernel_checks_modes.then_some(MountOption::DefaultPermissions));
     let agreed = Arc::new(OnceLock::new());
-    // `fcntl` locks go to the server too, and are not kept by the kernel.
-    let wanted = wanted_features() | InitFlags::FUSE_POSIX_LOCKS;
-    let handshake = Handshake { wanted, backing_depth: options.backing_depth, agreed: agreed.clone() };
+    let handshake = Handshake { backing_depth: options.backing_depth, agreed: agreed.clone() };
     let session = fuser::Session::new(handshake, mountpoint, &config)?;
     let device = session.as_fd().try_clone_to_owned()?;
     // Dropping the session would unmount. Its own descriptor is pointed elsewhere, so that closing

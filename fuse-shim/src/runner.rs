@@ -2,14 +2,17 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Once};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fuser::{Request, RequestId};
 use parking_lot::Mutex;
+use tracing::{Span, debug_span};
 
 use crate::interrupts::{Interrupts, Wait};
+use crate::operation::Operation;
+use crate::replies::Answer;
 use crate::spare::SpareThread;
-use crate::{Call, Errno, Error, FileSystem, Kernel, Pool, Result};
+use crate::{Call, Errno, Error, FileSystem, Kernel, Pool, Result, latency};
 
 /// One for each caller that waits for the source. Further callers queue.
 pub(crate) const MAX_WAITING_THREADS: usize = 1024;
@@ -17,24 +20,6 @@ pub(crate) const MAX_WAITING_THREADS: usize = 1024;
 const FIRST_REQUESTS_TIME: Duration = Duration::from_millis(100);
 /// Marks the id of a request that the kernel sends a second time.
 const RESENT: u64 = 1 << 63;
-
-pub(crate) trait Answer: Send + 'static {
-    fn fail(self, errno: Errno);
-}
-
-macro_rules! answers {
-    ($($reply:ident)*) => {$(
-        impl Answer for fuser::$reply {
-            fn fail(self, errno: Errno) {
-                // ENOSYS would turn the operation off for the whole mount.
-                let errno = if errno == Errno::NOSYS { Errno::NOTSUP } else { errno };
-                self.error(fuser::Errno::from_i32(errno.raw_os_error()));
-            }
-        }
-    )*};
-}
-answers!(ReplyAttr ReplyCreate ReplyData ReplyDirectory ReplyDirectoryPlus ReplyEmpty);
-answers!(ReplyEntry ReplyIoctl ReplyLock ReplyOpen ReplyStatfs ReplyWrite ReplyXattr);
 
 pub(crate) struct Runner<F> {
     fs: Arc<F>,
@@ -88,41 +73,33 @@ impl<F: FileSystem> Runner<F> {
 
     pub fn run<R: Answer, T>(
         &self,
-        req: &Request,
-        reply: R,
-        work: impl Fn(&F, &Call) -> Result<T> + Send + 'static,
-        send: impl FnOnce(R, &Call, T) + Send + 'static,
-    ) {
-        self.run_as(Wait::Answer, req, reply, work, send);
-    }
-
-    pub fn run_as<R: Answer, T>(
-        &self,
-        wait: Wait,
+        operation: Operation,
         req: &Request,
         reply: R,
         work: impl Fn(&F, &Call) -> Result<T> + Send + 'static,
         send: impl FnOnce(R, &Call, T) + Send + 'static,
     ) {
         let _reading = self.kernel.drain.reading();
-        let call = self.call_of(req);
-        match work(&self.fs, &call) {
-            Ok(value) => return send(reply, &call, value),
-            Err(Error::Os(errno)) => return reply.fail(errno),
-            Err(Error::WouldWait) => {}
+        let task = self.begin(operation, req);
+        let result = task.span.in_scope(|| work(&self.fs, &task.call));
+        if !matches!(result, Err(Error::WouldWait)) {
+            return task.finish(reply, result, send);
         }
-        let pending = self.make_pending(call, wait, reply);
-        let pool = if wait == Wait::Lock { &self.lock_pool } else { &self.pool };
+        let id = task.call.id;
+        let pending = self.make_pending(task, reply);
+        let pool = if operation.wait() == Wait::Lock { &self.lock_pool } else { &self.pool };
         if !pool.spawn(move || pending.complete(work, send)) {
             // The reply is dropped with it, which answers EIO.
-            self.interrupts.end(call.id);
+            tracing::warn!("a request failed, as too many wait for the source; check the NAS");
+            self.interrupts.end(id);
         }
     }
 
-    /// As `run_as`, for a change that takes the request's data. One at a time runs on the thread that read it,
+    /// As `run`, for a change that takes the request's data. One at a time runs on the thread that read it,
     /// which spares a copy of the data. There is a thread to spare for that.
     pub fn run_on_data<R: Answer, T>(
         &self,
+        operation: Operation,
         req: &Request,
         reply: R,
         data: &[u8],
@@ -131,14 +108,14 @@ impl<F: FileSystem> Runner<F> {
     ) {
         let _reading = self.kernel.drain.reading();
         if let Some(_turn) = self.spare_thread.try_take() {
-            let pending = self.make_pending(self.call_of(req), Wait::Change, reply);
+            let pending = self.make_pending(self.begin(operation, req), reply);
             return pending.complete(|fs, call| work(fs, call, data), send);
         }
         let data = data.to_vec();
-        self.run_as(Wait::Change, req, reply, move |fs, call| work(fs, call, &data), send);
+        self.run(operation, req, reply, move |fs, call| work(fs, call, &data), send);
     }
 
-    fn call_of(&self, req: &Request) -> Call {
+    fn begin(&self, operation: Operation, req: &Request) -> Task {
         let call = Call {
             id: req.request_id().0 & !RESENT,
             uid: req.uid().unwrap_or(u32::MAX),
@@ -148,23 +125,48 @@ impl<F: FileSystem> Runner<F> {
             can_wait: false,
         };
         self.fail_lost_requests(call.id);
-        call
+        let span = debug_span!("request", operation = operation.name(), call.id, call.thread, call.uid);
+        Task { operation, call, span, began: Instant::now() }
     }
 
-    fn make_pending<R: Answer>(&self, call: Call, wait: Wait, reply: R) -> Pending<F, R> {
+    fn make_pending<R: Answer>(&self, mut task: Task, reply: R) -> Pending<F, R> {
         let reply = Arc::new(Mutex::new(Some(reply)));
-        let aborted = reply.clone();
+        let (aborted, wait) = (reply.clone(), task.operation.wait());
         let abort =
             move || aborted.lock().take().into_iter().for_each(|reply| reply.fail(wait.early_answer()));
-        self.interrupts.begin(call.id, call.thread, wait, Box::new(abort));
-        let call = Call { can_wait: true, ..call };
+        self.interrupts.begin(task.call.id, task.call.thread, wait, Box::new(abort));
+        task.call.can_wait = true;
         Pending {
             fs: self.fs.clone(),
             interrupts: self.interrupts.clone(),
-            call,
+            task,
             reply,
             _unanswered: self.kernel.drain.unanswered(),
         }
+    }
+}
+
+/// A request, from its arrival to its reply.
+struct Task {
+    operation: Operation,
+    call: Call,
+    span: Span,
+    began: Instant,
+}
+
+impl Task {
+    fn finish<R: Answer, T>(self, reply: R, result: Result<T>, send: impl FnOnce(R, &Call, T)) {
+        let error = result.as_ref().err().copied();
+        match result {
+            Ok(value) => send(reply, &self.call, value),
+            // To the kernel, ENOSYS turns an operation off for the whole mount. Only for locks is it just an error.
+            Err(Error::Os(Errno::NOSYS)) if !self.operation.is_lock() => reply.fail(Errno::NOTSUP),
+            Err(Error::Os(errno)) => reply.fail(errno),
+            Err(Error::WouldWait) => reply.fail(Errno::INTR),
+        }
+        let took = self.began.elapsed();
+        latency::record(self.operation, took);
+        tracing::trace!(parent: &self.span, ?error, ?took, waited = self.call.can_wait, "answered");
     }
 }
 
@@ -172,26 +174,24 @@ impl<F: FileSystem> Runner<F> {
 struct Pending<F, R> {
     fs: Arc<F>,
     interrupts: Arc<Interrupts>,
-    call: Call,
+    task: Task,
     reply: Arc<Mutex<Option<R>>>,
     _unanswered: Arc<()>,
 }
 
 impl<F: FileSystem, R: Answer> Pending<F, R> {
     fn complete<T>(self, work: impl Fn(&F, &Call) -> Result<T>, send: impl FnOnce(R, &Call, T)) {
-        let Pending { fs, interrupts, call, reply, _unanswered } = self;
+        let Pending { fs, interrupts, task, reply, _unanswered } = self;
         let mut result = Err(Error::WouldWait);
-        while matches!(result, Err(Error::WouldWait)) && interrupts.goes_on(call.id) {
-            result = work(&fs, &call);
+        while matches!(result, Err(Error::WouldWait)) && interrupts.goes_on(task.call.id) {
+            result = task.span.in_scope(|| work(&fs, &task.call));
         }
-        interrupts.end(call.id);
+        interrupts.end(task.call.id);
         let reply = reply.lock().take();
-        match (reply, result) {
-            (Some(reply), Ok(value)) => send(reply, &call, value),
-            (Some(reply), Err(Error::Os(errno))) => reply.fail(errno),
-            (Some(reply), Err(Error::WouldWait)) => reply.fail(Errno::INTR),
+        match reply {
+            Some(reply) => task.finish(reply, result, send),
             // If this was an open, the kernel will never release it.
-            (None, _) => drop(fs.release(&call, call.id)),
+            None => drop(fs.release(&task.call, task.call.id)),
         }
     }
 }

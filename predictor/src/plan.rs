@@ -72,6 +72,6 @@ pub struct Placement {
 pub type Victims = smallvec::SmallVec<[FileId; 4]>;
 
 /// What a file takes on the cache disk: whole blocks, its directory entry and its row in the index.
-pub fn disk_cost(bytes: u64) -> u64 {
+pub const fn disk_cost(bytes: u64) -> u64 {
     bytes.div_ceil(4096).saturating_mul(4096).saturating_add(256)
 }

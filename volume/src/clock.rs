@@ -1,8 +1,10 @@
 //! Time since the server started, and how long a check against the source holds.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-/// Four bytes of these last six years. Rounding is down, so nothing is trusted past the TTL.
+use foreread_fuse_shim::Nanos;
+
+/// A `u32` of 50 ms ticks overflows after six years. Rounding is down, so nothing is trusted past the TTL.
 const TICK: Duration = Duration::from_millis(50);
 /// What the kernel is told for an indefinite TTL.
 const FOR_EVER: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -17,12 +19,21 @@ impl Tick {
 #[derive(Clone, Copy)]
 pub struct Clock {
     start: Instant,
-    pub ttl: Option<Duration>,
+    ttl: Option<Duration>,
+}
+
+/// The time of day, as a file's stamps give it.
+pub fn wall_time() -> Nanos {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |now| now.as_nanos() as Nanos)
 }
 
 impl Clock {
     pub fn new(ttl: Option<Duration>) -> Clock {
         Clock { start: Instant::now(), ttl }
+    }
+
+    pub fn ttl(&self) -> Option<Duration> {
+        self.ttl
     }
 
     pub fn now(&self) -> Duration {

@@ -19,8 +19,10 @@ pub struct Config {
     pub cache_dir: PathBuf,
     pub cache_size: u64,
     pub memory: u64,
-    /// `None`: indefinite.
+    /// How long a check against the source holds. `None`: indefinite.
     pub metadata_ttl: Option<Duration>,
+    /// The user set the TTL. Otherwise it holds only for planned files at rest.
+    pub ttl_covers_all_files: bool,
     pub read_only: bool,
     pub allow_other: bool,
     pub passthrough: bool,

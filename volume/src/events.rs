@@ -5,11 +5,13 @@ use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::Duration;
 
 use foreread_fuse_shim::{Call, Result};
-use foreread_predictor::{Action, Answer, Arrival, Event, FileId, Outcome, PLAN_INTERVAL, Time, UserId};
+use foreread_predictor::{
+    Action, Answer, Arrival, Event, Extent, FileId, Outcome, PLAN_INTERVAL, Time, UserId,
+};
 use foreread_proto::trace::Record;
 use parking_lot::{Condvar, Mutex};
 
-use super::clock::Clock;
+use crate::clock::Clock;
 use crate::lock_times::timed;
 use crate::runs::Lineage;
 
@@ -19,6 +21,7 @@ const MAX_MESSAGES: usize = 1 << 16;
 const USUAL_BATCH: usize = 64;
 /// A scout goes on after this long, whatever has become of its ranges.
 const ARRIVAL_PATIENCE: Duration = Duration::from_secs(2);
+const PLANNER_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A scout that waits for the urgent ranges of its order.
 pub struct Waiter {
@@ -31,8 +34,8 @@ pub struct Waiter {
 /// Why a file is fetched.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    /// A reader waits, so the file is served even where it cannot be kept.
-    Open,
+    /// A reader has opened it, and a large file is kept only as far as it is read.
+    Read,
     Prefetch,
     /// A user wants it on disk.
     Keep {
@@ -43,8 +46,10 @@ pub enum Purpose {
 pub enum Message {
     /// For the trace, and if it is an event for the predictor too.
     Record(Record),
-    /// The cache has a new object, with this key, which waits to be given room.
+    /// The store has new content, with this key, which waits to be given room.
     Admit(FileId, u64, Purpose),
+    /// A reader's miss has brought this range of a large file. The answer says whether it has room on disk.
+    AdmitRange(Extent, SyncSender<bool>),
     Dropped(FileId),
     Finished(Action, Outcome),
     /// The end of a slice of a search.
@@ -135,6 +140,12 @@ impl Events {
             answer,
         }));
         answered.recv_timeout(ARRIVAL_PATIENCE).unwrap_or(Arrival::Pending)
+    }
+
+    pub fn ask_room(&self, extent: Extent) -> bool {
+        let (answer, answered) = sync_channel(1);
+        self.send(Message::AdmitRange(extent, answer));
+        answered.recv_timeout(PLANNER_PATIENCE).unwrap_or(false)
     }
 
     /// Holds back a request while the predictor is far behind.

@@ -1,58 +1,60 @@
-//! The mounted file system: the source's tree, served from tables in memory and from the cache.
+//! The mounted file system. It asks the source, unless the plan has asked ahead, and takes bytes from the cache where the
+//! source shows their version.
 //!
-//! Imports run one way: `fs`, `prefetch` and `control` use `fetch`, which uses `namespace`, `handles`, `cache`
-//! and `source`. Each owns its state, and none asks the source or the cache disk under a lock that another
-//! file needs. This module only puts them together.
+//! Imports run one way: `fs`, `prefetch` and `control` use `coherence`, which uses `fetch`; that uses `handles`,
+//! `metadata` and `store`, and those use `namespace` and `source`. Each owns its state, and none asks the source or the
+//! cache disk under a lock that another file needs.
 
-mod cache;
 mod clock;
+mod coherence;
 pub mod config;
 mod control;
 pub mod counters;
 mod events;
 mod fetch;
 mod fs;
+mod gates;
 mod handles;
 mod journal;
+mod locator;
 pub mod lock_times;
 mod lru;
+mod metadata;
 mod namespace;
+mod notices;
+mod parts;
 mod prefetch;
+mod recent;
 mod restore;
 mod runs;
 mod scout;
 mod single_flight;
 mod source;
 pub mod steer;
+mod store;
 #[cfg(test)]
 mod tests;
 mod version;
 mod watchdog;
 
 use std::fs::File;
+use std::io::{PipeReader, PipeWriter};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 
 use anyhow::Context;
 use foreread_fuse_shim::Kernel;
-use foreread_host::mount_table::MountTable;
 use foreread_host::paths::shown;
-use foreread_host::source_identity::SourceIdentity;
 use foreread_predictor::budget;
-use foreread_shared_cache::SharedCache;
 
 use crate::config::Config;
-use crate::counters::Counters;
-use cache::{Cache, Index, Store};
-use clock::Clock;
 use control::Control;
-use events::Events;
-use fetch::{Fetcher, Resolver, leak};
 use fs::Fs;
-use handles::Handles;
-use namespace::{Namespace, Table};
+use parts::Parts;
 use prefetch::Prefetcher;
-use source::{Client, Frozen, Posix, Source};
+use source::{Posix, Source};
+use store::Index;
 
 /// What a server takes over from the one before it.
 pub struct Inheritance {
@@ -68,8 +70,10 @@ pub struct Inheritance {
 pub struct Volume {
     pub fs: Arc<Fs>,
     pub control: Arc<Control>,
-    fetch: Fetcher,
-    prefetcher: &'static Prefetcher,
+    parts: Parts,
+    prefetcher: Arc<Prefetcher>,
+    /// Closing it ends the watcher's thread.
+    _watching: PipeWriter,
 }
 
 /// Whether the kernel lets this process hand it files of the cache disk.
@@ -83,83 +87,79 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> anyhow::Result<()>
     spawned.map(drop).context("cannot start a thread; raise the limit on processes")
 }
 
+fn keep_trimming(parts: &Parts, due: Receiver<()>) -> impl FnOnce() + use<> {
+    let (names, store, handles) = (Arc::downgrade(&parts.names), parts.store.clone(), parts.handles.clone());
+    move || {
+        for names in due.iter().map_while(|()| names.upgrade()) {
+            names.trim(|file| store.get(file).is_some() || handles.may_be_open(file));
+        }
+    }
+}
+
+fn keep_watching(parts: &Parts, stop: PipeReader) -> impl FnOnce() + use<> {
+    let (watcher, posix, client) = (parts.watcher.clone(), parts.posix.clone(), parts.client.clone());
+    let (metadata, prefetch, rows) = (parts.metadata.clone(), parts.prefetch.clone(), parts.rows.clone());
+    let mut identity = posix.identity();
+    move || {
+        watcher.run(stop, || {
+            client.health().forget_calls();
+            metadata.abandon_flights();
+            prefetch.abandon_flights();
+            let before = std::mem::replace(&mut identity, posix.identity());
+            rows.follow_source(&before, &identity);
+        });
+    }
+}
+
 impl Volume {
     pub fn start(config: &Config, kernel: Arc<Kernel>, inherited: Inheritance) -> anyhow::Result<Volume> {
-        let source = Posix::new(&config.source).with_context(|| {
+        let posix = Posix::new(&config.source).map(Arc::new).with_context(|| {
             format!("cannot reach the source {}; check that you can list it", shown(&config.source))
         })?;
-        Volume::start_on(Arc::new(source), config, kernel, inherited)
+        Volume::start_on((posix.clone(), posix), config, kernel, inherited)
     }
 
     fn start_on(
-        source: Arc<dyn Source>,
+        source: (Arc<Posix>, Arc<dyn Source>),
         config: &Config,
         kernel: Arc<Kernel>,
         inherited: Inheritance,
     ) -> anyhow::Result<Volume> {
-        let (clock, counters) = (Clock::new(config.metadata_ttl), Arc::new(Counters::default()));
-        let (events, passes_through) =
-            (Arc::new(Events::new(clock, config.trace.is_some())), may_pass_through(&kernel, config));
-        let (index, mut database) = Index::open(&config.cache_dir)?;
-        let store =
-            Store::new(&config.cache_dir, config.cache_size, config.min_free, index, counters.clone());
-        let names = Namespace::new(Table::new(
-            inherited.name_journal,
-            config.max_files as usize,
-            clock,
-            events.clone(),
-        )?);
-        let (handles, open_handles) = Handles::new(inherited.handle_journal, inherited.fd_store)?;
-        let frozen = match (&config.frozen, &inherited.frozen) {
-            (None, _) => None,
-            (_, Some(memory)) => Some(Frozen::new(foreread_frozen::map(memory)?, &config.source)),
-            (_, None) => {
-                anyhow::bail!("the server was not handed the frozen view; raise the limit on open files")
-            }
-        };
-        let (cache, client) = (
-            Cache::new(store.clone(), config.memory, events.clone()),
-            Client::new(source, frozen, config, counters.clone()),
-        );
-        let identity = SourceIdentity::of(&config.source, &MountTable::read()?);
-        let start_shared = |settings| SharedCache::start(settings, identity, counters.shared.clone());
-        let shared = config.shared_cache.as_ref().map(start_shared).transpose()?.map(leak);
-        let fetch =
-            Fetcher::new(leak(Resolver::new(names, handles, cache, client, kernel, events, clock)), shared);
-        let prefetcher = leak(Prefetcher::new(fetch, config, inherited.restarts)?);
+        let (restarts, passes_through) = (inherited.restarts, may_pass_through(&kernel, config));
+        let (index, mut database) = Index::open(&config.cache_dir, source.0.identity().as_bytes())?;
+        let (parts, due_trims) = Parts::new(config, kernel, source, index, inherited)?;
+        let prefetcher = Arc::new(Prefetcher::new(&parts, config, restarts)?);
 
-        let mut keys = restore::restore_cache(fetch, prefetcher, &mut database);
-        keys.extend(open_handles.iter().filter_map(|(_, saved)| Some(saved.backing?.1)));
+        let mut keys = restore::restore_cache(&parts, &prefetcher, &mut database);
+        keys.extend(restore::restore_handles(&parts));
         keys.sort_unstable();
-        restore::restore_handles(fetch, open_handles);
-        let (first_own_key, room_to_learn) = (store.new_key(), budget::overhead(config.cache_size) / 2);
-        spawn("index", move || database.write_changes(room_to_learn, counters))?;
-        spawn("sweep", move || store.sweep(&keys, || first_own_key..=store.new_key()))?;
-        spawn("planner", || prefetcher.run())?;
-        spawn("watcher", move || fetch.watcher.watch_files())?;
-        spawn("mounts", move || fetch.follow_mounts())?;
 
-        let fs = Arc::new(Fs::new(fetch, &config.mountpoint, passes_through));
-        let control = Control {
-            fetch,
-            prefetcher,
-            mountpoint: config.mountpoint.clone(),
-            restarts: inherited.restarts,
-            passes_through,
-        };
-        Ok(Volume { fs, control: Arc::new(control), fetch, prefetcher })
+        let (directory, counters) = (parts.store.directory().clone(), parts.counters.clone());
+        let (first_own_key, room_to_learn) = (directory.new_key(), budget::overhead(config.cache_size) / 2);
+        let (planning, (stop, _watching)) = (prefetcher.clone(), std::io::pipe()?);
+        spawn("index", move || database.write_changes(room_to_learn, counters))?;
+        spawn("strays", move || directory.sweep(&keys, || first_own_key..=directory.new_key()))?;
+        spawn("planner", move || planning.run())?;
+        spawn("trim", keep_trimming(&parts, due_trims))?;
+        spawn("watcher", keep_watching(&parts, stop))?;
+
+        let fs = Arc::new(Fs::new(&parts, &config.mountpoint, passes_through));
+        let control = Arc::new(Control::new(&parts, prefetcher.clone(), config, restarts, passes_through));
+        Ok(Volume { fs, control, parts, prefetcher, _watching })
     }
 
-    /// Saves what the next mount can use. Whole copies are in the index already.
+    /// Saves what the next mount can use.
     pub fn close(&self) {
-        self.fetch.write_behind.flush();
-        self.prefetcher.planner().close();
-        for (file, object) in
-            self.fetch.cache.select(|object| !object.is_small() && !object.is_whole_on_disk())
-        {
-            self.fetch.write_behind.save_row(file, &object);
-        }
-        self.fetch.cache.store.close();
-        self.fetch.shared.cache.inspect(|shared| shared.flush());
+        self.parts.keeper.flush();
+        self.prefetcher.close();
+        self.parts.rows.save_partial_copies();
+        self.parts.store.directory().close();
+        self.parts.store.shared().inspect(|shared| shared.flush());
+    }
+}
+
+impl Drop for Volume {
+    fn drop(&mut self) {
+        self.prefetcher.close();
     }
 }

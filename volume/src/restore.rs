@@ -1,18 +1,17 @@
 //! Takes up the copies of an earlier mount, and the open files of a server that died.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use foreread_fuse_shim::{Attr, BackingId, HandleId, LockOwner};
 use foreread_predictor::{FileId, Kind};
-use parking_lot::Mutex;
 use rustix::fs::OFlags;
 
-use super::cache::{Database, DiskCopy, Object, Place, Row};
-use super::fetch::Fetcher;
-use super::handles::{Backing, Handle, LockFile, Opened, SavedHandle, Use};
-use super::namespace::{Table, id_of};
-use super::prefetch::Prefetcher;
+use crate::handles::{Backing, Key, LockFile, Offer, Opener, SavedHandle};
+use crate::namespace::{Table, id_of};
+use crate::parts::Parts;
+use crate::prefetch::Prefetcher;
+use crate::store::{Content, Database};
+use crate::version::Version;
 
 /// The id of the file at `path`, which is added unchecked if it is new.
 fn add_path(names: &mut Table, path: &[u8]) -> Option<FileId> {
@@ -30,82 +29,78 @@ fn add_path(names: &mut Table, path: &[u8]) -> Option<FileId> {
 }
 
 /// Returns the keys of the copies that the index lists.
-pub fn restore_cache(fetch: Fetcher, prefetcher: &Prefetcher, database: &mut Database) -> Vec<u64> {
-    let (store, mut keys) = (&fetch.cache.store, Vec::new());
-    let learned = database.load(|Row { key, path, version, reader, pinned, sums }| {
-        keys.push(key);
-        let Some(copy) = DiskCopy::restored(store.clone(), key, version.size, &sums) else {
-            return store.index.delete(key);
-        };
-        let Some(file) = fetch.write(|names| add_path(names, &path)) else { return };
-        let object = Object::new(key, version, true, reader);
-        object.set_place(Place::Disk(copy));
-        fetch.cache.restore(file, object, pinned);
-        prefetcher.planner().restore_file(file, version.size, pinned);
+pub fn restore_cache(parts: &Parts, prefetcher: &Prefetcher, database: &mut Database) -> Vec<u64> {
+    let mut keys = Vec::new();
+    let learned = database.load(|row| match parts.names.write(|names| add_path(names, &row.path)) {
+        Some(file) => {
+            keys.push(row.key);
+            let content = parts.store.restore(file, &row);
+            prefetcher.planner().restore(&content, &row);
+        }
+        None => parts.store.directory().index().delete(row.key),
     });
     learned.into_iter().for_each(|learned| prefetcher.planner().restore_learned(learned));
     keys
 }
 
-pub fn restore_handles(fetch: Fetcher, mut open: Vec<(HandleId, SavedHandle)>) {
-    // A writer would make every handle that is attached after it uncached.
-    open.sort_by_key(|(_, saved)| saved.is_settled.is_none() && saved.backing.is_none());
+/// Returns the keys of the copies that the kernel is reading by itself.
+pub fn restore_handles(parts: &Parts) -> Vec<u64> {
+    let mut open = parts.handles.saved();
+    let keys = open.iter().filter_map(|(_, saved)| saved.backing_id.and(saved.content_key)).collect();
+    // A writer would take their content from the inodes that are attached after it.
+    open.sort_by_key(|(_, saved)| saved.content_key.is_none());
     for (id, saved) in open {
-        restore_handle(fetch, id, saved);
+        restore_handle(parts, id, saved);
     }
-    let (handles, descriptors) = (&fetch.handles, &fetch.handles.descriptors);
-    for key @ [holder, purpose, owner] in descriptors.store.keys() {
-        let restored = match Use::from_key(purpose) {
-            Use::Readers => handles.inode(holder).map(|inode| inode.origin.stash(None)),
-            Use::Writer => handles.get(holder).ok().map(|(handle, _)| handle.is_stashed.store(true, Relaxed)),
-            lock => handles.get(holder).ok().zip(descriptors.store.get(key)).map(|((_, inode), fd)| {
-                let owner =
-                    if let Use::Flock = lock { LockOwner::Flock(holder) } else { LockOwner::Record(owner) };
-                let file = descriptors.track(inode.origin.file, fd, Vec::new());
-                handles
-                    .locks
-                    .register(inode.origin.source_ino, LockFile { owner, handle: holder, pid: 0, file });
-            }),
+    let is_open = |key: Key| parts.handles.get(key.handle()).is_ok();
+    for (key, fd) in parts.fd_store.inherit(is_open) {
+        let Ok(handle) = parts.handles.get(key.handle()) else { continue };
+        let owner = match key {
+            Key::RecordLock(_, owner) => LockOwner::Record(owner),
+            _ => LockOwner::Flock(handle.id),
         };
-        restored.unwrap_or_else(|| descriptors.store.remove(key));
+        let file = parts.descriptors.track(handle.inode.file, fd, b"");
+        parts.locks.inherit(&handle.inode, LockFile { owner, handle: handle.id, pid: 0, file });
     }
+    for handle in parts.handles.all_inodes().iter().flat_map(|inode| inode.handles()) {
+        parts.descriptors.inherit(&handle);
+    }
+    parts.sweep.start();
+    keys
 }
 
-fn restore_handle(fetch: Fetcher, id: HandleId, saved: SavedHandle) -> Option<()> {
-    let SavedHandle { ino, version, mode_uid_gid: [mode, uid, gid], is_settled, .. } = saved;
-    let (store, user) = (&fetch.cache.store, fetch.client.users.intern(saved.credentials).ok()?);
-    let attr = version.shown_in(Attr { mode, uid, gid, nlink: 1, ..Attr::default() });
-    // That gives a frozen file's copy the version under which it was opened.
-    let _ = fetch.renew_frozen(id_of(ino));
-    let first_object = || {
-        let is_same =
-            |copy: &Arc<Object>| saved.backing.map_or(copy.version() == version, |(_, key)| copy.key == key);
-        let object =
-            fetch.cache.get(id_of(ino)).filter(is_same).unwrap_or_else(|| {
-                let key = saved.backing.map_or_else(|| store.new_key(), |(_, key)| key);
-                let object = Object::new(key, version, is_settled == Some(true), user.fingerprint);
-                object.set_place(saved.backing.map_or(Place::Nowhere, |_| {
-                    Place::Disk(DiskCopy::orphan(store.clone(), key, version.size))
-                }));
-                Arc::new(object)
-            });
-        // Nothing says which bytes its readers were given.
-        object.evidence().is_complete = false;
-        object
+fn restore_handle(parts: &Parts, id: HandleId, saved: SavedHandle) -> Option<()> {
+    let SavedHandle {
+        ino,
+        version: Version { size, mtime, ctime, ino: source_ino },
+        mode_uid_gid: [mode, uid, gid],
+        ..
+    } = saved;
+    let attr = Attr { ino: source_ino, size, mtime, ctime, mode, uid, gid, nlink: 1, ..Attr::default() };
+    let offer = match parts.handles.inode(ino) {
+        Some(inode) => Offer { content: inode.passed_copy(), backing: None },
+        None => Offer {
+            content: content_of(parts, &saved, &attr),
+            backing: saved.backing_id.map(|id| Backing::inherit(&parts.kernel, BackingId(id))),
+        },
     };
-    let (object, backing) = match fetch.handles.inode(ino) {
-        Some(inode) => (inode.reading().map(|reading| reading.object.clone()), None),
-        None => {
-            let object = (is_settled.is_some() || saved.backing.is_some()).then(first_object);
-            let backing =
-                |((id, _), object)| Backing { id: BackingId(id), object, mirrored: Mutex::new(version) };
-            (object.clone(), saved.backing.zip(object).map(backing))
-        }
-    };
-    let handle = Arc::new(Handle::new(id, user, OFlags::from_bits_retain(saved.flags)));
-    let inode = fetch
-        .handles
-        .attach(ino, &handle, &mut Opened { attr, object, backing, is_last_try: true }, || true)
-        .ok()?;
-    is_settled.is_none().then(|| _ = fetch.handles.uncache(&inode, false))
+    let user = parts.client.users().intern(saved.credentials).ok()?;
+    let opener = Opener { id, user, flags: OFlags::from_bits_retain(saved.flags), reader: None };
+    let handle = parts.handles.attach(ino, opener, attr, offer, true, || true).ok()?;
+    handle.inode.note_pages();
+    handle.inode.mark_unshown();
+    Some(())
+}
+
+fn content_of(parts: &Parts, saved: &SavedHandle, attr: &Attr) -> Option<Arc<Content>> {
+    let (file, key) = (id_of(saved.ino), saved.content_key?);
+    let is_same = |content: &Arc<Content>| content.key == key || saved.backing_id.is_none();
+    let is_of_file =
+        |content: &Arc<Content>| content.is_of(attr, |stored| parts.metadata.recognises(file, stored, attr));
+    match parts.store.get(file).filter(is_same) {
+        Some(content) if is_of_file(&content) || saved.backing_id.is_some() => Some(content),
+        _ if saved.backing_id.is_none() => None,
+        _ => Some(parts.store.detached(key, file, saved.version))
+            .inspect(|content| content.disk.adopt_orphan()),
+    }
 }

@@ -1,4 +1,4 @@
-//! Lets one thread do a piece of work while others who need it wait for its result.
+//! Lets one thread do a piece of work while others who need it wait for its end.
 
 use std::hash::Hash;
 use std::sync::{Arc, OnceLock};
@@ -6,40 +6,44 @@ use std::sync::{Arc, OnceLock};
 use dashmap::{DashMap, Entry};
 
 /// It holds one entry for each thread at work, so the pools bound it.
-pub struct SingleFlight<K, V>(DashMap<K, Follower<V>>);
+pub struct SingleFlight<K>(DashMap<K, Arc<OnceLock<()>>>);
 
-/// The duty to do the work. Dropping it wakes those who wait, with no result unless `finish` gave one.
-pub struct Leader<'a, K: Hash + Eq, V> {
-    flights: &'a SingleFlight<K, V>,
+/// The duty to do the work. Dropping it wakes those who wait.
+pub struct Turn<'a, K: Hash + Eq> {
+    flights: &'a SingleFlight<K>,
     key: K,
-    outcome: Arc<OnceLock<Option<V>>>,
+    ended: Arc<OnceLock<()>>,
 }
 
-pub struct Follower<V>(Arc<OnceLock<Option<V>>>);
-
-impl<K: Hash + Eq, V> Default for SingleFlight<K, V> {
+impl<K: Hash + Eq> Default for SingleFlight<K> {
     fn default() -> Self {
         SingleFlight(DashMap::new())
     }
 }
 
-impl<K: Hash + Eq + Copy, V> SingleFlight<K, V> {
-    pub fn begin(&self, key: K) -> Result<Leader<'_, K, V>, Follower<V>> {
-        match self.0.entry(key) {
-            Entry::Occupied(flight) => Err(Follower(flight.get().0.clone())),
-            Entry::Vacant(place) => {
-                Ok(Leader { flights: self, key, outcome: place.insert(Follower(Arc::default())).0.clone() })
+impl<K: Hash + Eq + Copy> SingleFlight<K> {
+    /// `None` if another thread has the turn.
+    pub fn try_turn(&self, key: K) -> Option<Turn<'_, K>> {
+        let Entry::Vacant(place) = self.0.entry(key) else { return None };
+        let ended = place.insert(Arc::default()).clone();
+        Some(Turn { flights: self, key, ended })
+    }
+
+    /// Waits for every earlier turn of this key.
+    pub fn take_turn(&self, key: K) -> Turn<'_, K> {
+        loop {
+            match self.try_turn(key) {
+                Some(turn) => return turn,
+                None => self.await_turn(key),
             }
         }
     }
 
-    /// Waits for every earlier flight of this key.
-    pub fn take_turn(&self, key: K) -> Leader<'_, K, V> {
-        loop {
-            match self.begin(key) {
-                Ok(leader) => return leader,
-                Err(follower) => _ = follower.0.wait(),
-            }
+    /// Waits until the present turn, if any, is over.
+    pub fn await_turn(&self, key: K) {
+        let ended = self.0.get(&key).map(|ended| ended.clone());
+        if let Some(ended) = ended {
+            ended.wait();
         }
     }
 
@@ -49,28 +53,16 @@ impl<K: Hash + Eq + Copy, V> SingleFlight<K, V> {
 
     /// Stops waiting for the work now in flight, as it may never end.
     pub fn abandon(&self) {
-        self.0.retain(|_, flight| {
-            let _ = flight.0.set(None);
+        self.0.retain(|_, ended| {
+            let _ = ended.set(());
             false
         });
     }
 }
 
-impl<K: Hash + Eq, V> Leader<'_, K, V> {
-    pub fn finish(self, value: V) {
-        let _ = self.outcome.set(Some(value));
-    }
-}
-
-impl<K: Hash + Eq, V> Drop for Leader<'_, K, V> {
+impl<K: Hash + Eq> Drop for Turn<'_, K> {
     fn drop(&mut self) {
-        self.flights.0.remove_if(&self.key, |_, flight| Arc::ptr_eq(&flight.0, &self.outcome));
-        let _ = self.outcome.set(None);
-    }
-}
-
-impl<V: Clone> Follower<V> {
-    pub fn wait(self) -> Option<V> {
-        self.0.wait().clone()
+        self.flights.0.remove_if(&self.key, |_, ended| Arc::ptr_eq(ended, &self.ended));
+        let _ = self.ended.set(());
     }
 }

@@ -1,15 +1,20 @@
 //! What tells one version of a file from another.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use foreread_fuse_shim::{Attr, Nanos};
 use serde::{Deserialize, Serialize};
+
+use crate::clock::wall_time;
 
 const SECOND: Nanos = 1_000_000_000;
 /// Fine timestamps still move only with the kernel's tick, which is 10 ms at most.
 const FINE_STAMP_STEP: Duration = Duration::from_millis(20);
 /// FAT's stamps, the coarsest in use, move every two seconds.
 const COARSE_STAMP_STEP: Duration = Duration::from_millis(2020);
+/// One write sets the stamps first, and then copies its bytes, at this rate or better.
+const WRITTEN_BYTES_PER_MICROSECOND: u64 = 200;
+const LONGEST_WRITE: Duration = Duration::from_millis(500);
 
 /// The ctime is what catches a writer who puts the mtime back.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,47 +30,38 @@ impl Version {
         Version { size: attr.size, mtime: attr.mtime, ctime: attr.ctime, ino: attr.ino }
     }
 
-    /// As far as can be told without the ctime, which a rename or a chmod moves too.
-    pub fn has_same_content(&self, other: &Version) -> bool {
+    pub fn differs_at_most_in_ctime(&self, other: &Version) -> bool {
         (self.size, self.mtime, self.ino) == (other.size, other.mtime, other.ino)
     }
 
-    /// `attr`, as it was at this version.
-    pub fn shown_in(&self, attr: Attr) -> Attr {
-        Attr { size: self.size, mtime: self.mtime, ctime: self.ctime, ino: self.ino, ..attr }
-    }
-
-    /// This version as the next mount of its source will know it, given `Source::stand_in_ino`.
-    ///
-    /// Whole seconds are too weak to go without the number: an archive may give all its files one time, and
-    /// such a source may report that as the ctime too.
-    pub fn for_next_mount(self, stand_in_ino: Option<u64>) -> Version {
-        Version { ino: stand_in_ino.filter(|_| self.ctime % SECOND != 0).unwrap_or(self.ino), ..self }
-    }
-
-    /// The longest time in which two writes can get the same stamps.
-    pub fn stamp_step(&self) -> Duration {
-        if self.ctime % SECOND == 0 { COARSE_STAMP_STEP } else { FINE_STAMP_STEP }
-    }
-
-    /// False while a further write could still get the same stamps. Bytes read at such a time are good for
-    /// one TTL, but no later check can vouch for them.
+    /// False while a further write could still get the same stamps, or one that has set them could still be under
+    /// way. Bytes that are read at such a time are not kept, as no later check could vouch for them.
     pub fn is_settled(&self) -> bool {
-        self.age() > self.stamp_step()
+        self.was_settled(Duration::ZERO)
+    }
+
+    pub fn was_settled(&self, ago: Duration) -> bool {
+        self.age() >= self.settling_time().saturating_add(ago)
     }
 
     pub fn time_to_settle(&self) -> Duration {
-        (self.stamp_step() + Duration::from_millis(1)).saturating_sub(self.age())
+        self.settling_time().saturating_sub(self.age())
     }
 
-    /// Whether the file has been left alone for so long that no writer is likely to be at work on it.
-    pub fn is_at_rest(&self) -> bool {
-        self.age() > COARSE_STAMP_STEP
+    fn settling_time(&self) -> Duration {
+        let stamp_step = if self.ctime % SECOND == 0 { COARSE_STAMP_STEP } else { FINE_STAMP_STEP };
+        stamp_step + Duration::from_micros(self.size / WRITTEN_BYTES_PER_MICROSECOND).min(LONGEST_WRITE)
     }
 
     /// The time since the last change, by our clock.
     pub fn age(&self) -> Duration {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |now| now.as_nanos() as Nanos);
-        Duration::from_nanos(now.abs_diff(self.ctime))
+        Duration::from_nanos(wall_time().abs_diff(self.ctime))
     }
+}
+
+/// Whether a file's bytes are the same under both attributes. A new mode, owner or link count explains a new ctime.
+pub fn has_same_bytes(before: &Attr, after: &Attr) -> bool {
+    let rest = |attr: &Attr| (attr.mode, attr.uid, attr.gid, attr.nlink);
+    let is_ctime_explained = before.ctime == after.ctime || rest(before) != rest(after);
+    is_ctime_explained && Version::of(before).differs_at_most_in_ctime(&Version::of(after))
 }

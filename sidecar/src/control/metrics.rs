@@ -62,7 +62,7 @@ fn render(status: &Status) -> String {
     exported("record_hits", "Records that no read waited for.").absolute(plan.record_hits);
     exported("restarts", "Times that the supervisor restarted the server.").absolute(status.restarts.into());
     metrics::with_local_recorder(&*RECORDER, || record_gauges(status));
-    RECORDER.handle().render()
+    RECORDER.handle().render() + &foreread_fuse_shim::latency_metrics()
 }
 
 #[rustfmt::skip]

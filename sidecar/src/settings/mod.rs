@@ -235,6 +235,7 @@ fn with_defaults(
         cache_size: options.cache_size.map_or(DEFAULT_CACHE_SIZE.min(disk / 2), |size| size.value.0),
         memory: options.memory.map_or(DEFAULT_MEMORY, |size| size.value.0),
         min_free: options.min_free.map_or(DEFAULT_MIN_FREE.min(disk / 20), |size| size.value.0),
+        ttl_covers_all_files: options.metadata_ttl.is_some(),
         metadata_ttl: options.metadata_ttl.map_or(Some(DEFAULT_TTL), |ttl| ttl.value.0),
         max_files: options.max_files.map_or(DEFAULT_MAX_FILES, |count| count.value.0),
         search_cores: options.search_cores.map(|count| count.value.0),

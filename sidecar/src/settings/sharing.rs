@@ -17,7 +17,11 @@ impl Launch {
             ("--read-only", ours.read_only != theirs.read_only),
             ("--frozen", ours.frozen != theirs.frozen),
             ("--allow-other", ours.allow_other != theirs.allow_other),
-            ("--metadata-ttl", ours.metadata_ttl != theirs.metadata_ttl),
+            (
+                "--metadata-ttl",
+                (ours.metadata_ttl, ours.ttl_covers_all_files)
+                    != (theirs.metadata_ttl, theirs.ttl_covers_all_files),
+            ),
         ];
         if let Some((flag, _)) = differences.iter().find(|(_, differs)| *differs) {
             bail!("its {flag} differs");

@@ -33,6 +33,7 @@ fn a_version_1_file_sets_everything_however_it_was_saved() {
             cache_size: 200 << 30,
             memory: 64 << 20,
             metadata_ttl: None,
+            ttl_covers_all_files: true,
             read_only: true,
             allow_other: true,
             passthrough: false,

@@ -9,8 +9,7 @@ use std::time::Duration;
 use foreread_fuse_shim::Error;
 use parking_lot::Mutex;
 
-use crate::handles::descriptor_share;
-use crate::source::VERSION_LOST;
+use crate::source::{VERSION_LOST, descriptor_share};
 use crate::steer::Progress;
 
 const MAX_WORKERS: usize = 64;

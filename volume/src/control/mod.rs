@@ -8,37 +8,85 @@ mod selection;
 use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foreread_fuse_shim::{Call, Result};
 use foreread_predictor::{Event, Extent, FileId, Hint, Kind, Usage, UserId};
 use foreread_shared_cache::SharedCache;
 
-use super::fetch::{BACKGROUND, Fetcher};
-use super::prefetch::Prefetcher;
-use super::source::Actor;
+use crate::clock::Clock;
 use crate::config::Config;
+use crate::counters::Counters;
+use crate::events::Events;
+use crate::handles::Handles;
+use crate::metadata::{BACKGROUND, Metadata};
+use crate::namespace::Namespace;
+use crate::parts::Parts;
+use crate::prefetch::Prefetcher;
+use crate::source::{Actor, Client, Posix};
 use crate::steer::{FileOperation, NamedUsage, PathHint, PathRange, Peer, Progress, Snapshot, Steer};
+use crate::store::Store;
 use batch::Batch;
-use paths::id_at;
+use files::FileOperations;
+use paths::Paths;
+use selection::Selection;
 
 const HOTTEST_SHOWN: usize = 10;
 
 pub struct Control {
-    pub(super) fetch: Fetcher,
-    pub(super) prefetcher: &'static Prefetcher,
-    pub(super) mountpoint: PathBuf,
-    pub(super) restarts: u32,
-    pub(super) passes_through: bool,
+    names: Arc<Namespace>,
+    metadata: Arc<dyn Metadata>,
+    posix: Arc<Posix>,
+    client: Arc<Client>,
+    store: Arc<Store>,
+    handles: Arc<Handles>,
+    events: Arc<Events>,
+    counters: Arc<Counters>,
+    clock: Clock,
+    prefetcher: Arc<Prefetcher>,
+    paths: Paths,
+    operations: FileOperations,
+    restarts: u32,
+    passes_through: bool,
 }
 
 impl Control {
+    pub(crate) fn new(
+        parts: &Parts,
+        prefetcher: Arc<Prefetcher>,
+        config: &Config,
+        restarts: u32,
+        passes_through: bool,
+    ) -> Control {
+        Control {
+            names: parts.names.clone(),
+            metadata: parts.metadata.clone(),
+            posix: parts.posix.clone(),
+            client: parts.client.clone(),
+            store: parts.store.clone(),
+            handles: parts.handles.clone(),
+            events: parts.events.clone(),
+            counters: parts.counters.clone(),
+            clock: parts.clock,
+            paths: Paths {
+                names: parts.names.clone(),
+                metadata: parts.metadata.clone(),
+                mountpoint: config.mountpoint.clone(),
+            },
+            operations: FileOperations::new(parts, prefetcher.clone()),
+            prefetcher,
+            restarts,
+            passes_through,
+        }
+    }
+
     fn actor_of(&self, peer: Peer) -> Result<Actor> {
-        Ok(self.fetch.actor(&Call { uid: peer.uid, gid: peer.gid, thread: peer.pid, ..BACKGROUND })?.ahead())
+        Ok(self.client.actor(&Call { uid: peer.uid, gid: peer.gid, thread: peer.pid, ..BACKGROUND })?.ahead())
     }
 
     fn named(&self, counts: Usage) -> NamedUsage {
-        let slowest_paths = counts.slowest.iter().map(|&(file, _)| self.fetch.names.path_of(file)).collect();
+        let slowest_paths = counts.slowest.iter().map(|&(file, _)| self.names.path_of(file)).collect();
         NamedUsage { counts, slowest_paths }
     }
 
@@ -62,39 +110,42 @@ impl Control {
 
 impl Steer for Control {
     fn snapshot(&self) -> Snapshot {
-        let fetch = self.fetch;
         let planner = self.prefetcher.planner();
         let plan = planner.engine().report(planner.now());
         let usage = planner.engine().usage();
         let mut hottest: Vec<_> = planner.open_counts.iter().map(|(&file, &opens)| (file, opens)).collect();
         drop(planner);
         hottest.sort_by_key(|&(_, opens)| std::cmp::Reverse(opens));
-        let (vitals, cache_problem) = (fetch.client.vitals(), fetch.cache.store.problem());
-        let (known_files, shared) = (fetch.names.read().count() as u64, fetch.shared.cache);
+        let (vitals, cache_problem) = (self.client.health().vitals(), self.store.directory().problem());
+        let (known_files, shared) = (self.names.read().count() as u64, self.store.shared());
         Snapshot {
-            uptime: fetch.clock.now(),
+            uptime: self.clock.now(),
             restarts: self.restarts,
             passthrough: self.passes_through,
-            pids_hidden: fetch.counters.pids_hidden.load(Relaxed),
-            cache_size: fetch.cache.store.size(),
-            memory: fetch.cache.memory.limit,
-            cached_files: fetch.cache.count() as u64,
+            pids_hidden: self.counters.pids_hidden.load(Relaxed),
+            cache_size: self.store.directory().size(),
+            memory: self.store.memory().limit(),
+            cached_files: self.store.count() as u64,
             known_files,
-            open_handles: fetch.handles.count() as u64,
+            open_handles: self.handles.count() as u64,
             source_latency: vitals.latency,
             source_bytes_per_second: vitals.bytes_per_second,
             limited: vitals.limited,
-            problems: [vitals.problem, cache_problem, shared.and_then(SharedCache::problem)]
-                .into_iter()
-                .flatten()
-                .collect(),
+            problems: [
+                self.posix.problem().or(vitals.problem),
+                cache_problem,
+                shared.and_then(SharedCache::problem),
+            ]
+            .into_iter()
+            .flatten()
+            .collect(),
             shared_cache: shared.map(SharedCache::status),
-            totals: fetch.counters.totals(),
-            stream_roots: plan.streams.iter().map(|stream| fetch.names.path_of(stream.root)).collect(),
+            totals: self.counters.totals(),
+            stream_roots: plan.streams.iter().map(|stream| self.names.path_of(stream.root)).collect(),
             hottest: hottest
                 .iter()
                 .take(HOTTEST_SHOWN)
-                .map(|&(file, opens)| (fetch.names.path_of(file), opens))
+                .map(|&(file, opens)| (self.names.path_of(file), opens))
                 .collect(),
             plan,
             usage: self.named(usage),
@@ -115,21 +166,14 @@ impl Steer for Control {
     ) -> Progress {
         Batch::run(report, |batch| match self.actor_of(peer) {
             Ok(actor) => {
-                let files = selection::Selection {
-                    fetch: self.fetch,
+                let selection = Selection {
+                    names: &self.names,
+                    metadata: &*self.metadata,
+                    paths: &self.paths,
                     actor: &actor,
                     batch,
-                    mountpoint: &self.mountpoint,
-                }
-                .select(operation, paths);
-                files::Operation {
-                    fetch: self.fetch,
-                    prefetcher: self.prefetcher,
-                    actor: &actor,
-                    batch,
-                    kind: operation,
-                }
-                .apply(files);
+                };
+                self.operations.apply(&actor, batch, operation, selection.select(operation, paths));
             }
             Err(error) => batch.fail(Path::new(""), error),
         })
@@ -139,8 +183,8 @@ impl Steer for Control {
         let (actor, mut not_found) = (self.actor_of(peer)?, 0);
         let mut ids = |paths: Vec<PathBuf>| {
             let file = |path: &PathBuf| {
-                let id = id_at(self.fetch, &actor, path, paths.len()).ok();
-                id.filter(|&id| self.fetch.names.read().kind(id).is_some_and(|kind| kind != Kind::Dir))
+                let id = self.paths.id_at(&actor, path, paths.len()).ok();
+                id.filter(|&id| self.names.read().kind(id).is_some_and(|kind| kind != Kind::Dir))
             };
             let ids: Vec<Option<FileId>> = paths.iter().map(file).collect();
             not_found = ids.iter().filter(|id| id.is_none()).count() as u64;
@@ -160,7 +204,7 @@ impl Steer for Control {
             PathHint::Indices { len, indices } => Hint::Indices { len, indices },
         };
         for user in self.users_meant(actor.user.id, &hint) {
-            self.fetch.events.tell(Event::Hint { user, hint: hint.clone() });
+            self.events.tell(Event::Hint { user, hint: hint.clone() });
         }
         // The hint is taken before the next can come, so large ones never pile up.
         drop(self.prefetcher.planner());
@@ -168,7 +212,7 @@ impl Steer for Control {
     }
 
     fn reconfigure(&self, config: &Config) {
-        self.fetch.client.throttle.set_limits(&config.limits);
+        self.client.throttle().set_limits(&config.limits);
         self.prefetcher.reconfigure(config);
     }
 }

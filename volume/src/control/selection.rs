@@ -1,28 +1,24 @@
 //! Finds the files that an operation acts on.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use foreread_host::paths::normalize;
 use foreread_predictor::{FileId, Kind};
 use parking_lot::Mutex;
 
 use super::batch::Batch;
-use super::paths::id_at;
-use crate::fetch::{BACKGROUND, CONFIRMATION_LIFE, Fetcher};
-use crate::source::{Actor, Source, Traffic};
+use super::paths::Paths;
+use crate::metadata::{BACKGROUND, Metadata, Recency};
+use crate::namespace::Namespace;
+use crate::source::Actor;
 use crate::steer::FileOperation;
 
-/// As in the kernel.
-const MAX_LINK_HOPS: usize = 40;
-
 pub struct Selection<'a> {
-    pub fetch: Fetcher,
+    pub names: &'a Namespace,
+    pub metadata: &'a dyn Metadata,
+    pub paths: &'a Paths,
     pub actor: &'a Actor,
     pub batch: &'a Batch,
-    pub mountpoint: &'a Path,
 }
 
 impl Selection<'_> {
@@ -32,7 +28,8 @@ impl Selection<'_> {
             if operation == FileOperation::Refresh {
                 self.invalidate_path(path);
             }
-            id_at(self.fetch, self.actor, path, paths.len())
+            self.paths
+                .id_at(self.actor, path, paths.len())
                 .inspect_err(|&error| self.batch.fail(path, error))
                 .ok()
         });
@@ -43,9 +40,11 @@ impl Selection<'_> {
         };
         if operation == FileOperation::Refresh {
             self.batch.in_parallel(&self.of_kind(&found, Kind::Dir), |&dir| self.refresh_dir(dir));
-            return self.fetch.names.filter(&found, |names, id| !names.is_dir(id));
+            return self.names.filter(&found, |names, id| !names.is_dir(id));
         }
-        found.extend(self.flat_map(&self.of_kind(&found, Kind::Symlink), |&link| self.follow(link)));
+        found.extend(
+            self.flat_map(&self.of_kind(&found, Kind::Symlink), |&link| self.paths.follow(self.actor, link)),
+        );
         let (mut files, mut seen) = (self.of_kind(&found, Kind::File), HashSet::new());
         files.retain(|&file| seen.insert(file));
         files
@@ -64,7 +63,7 @@ impl Selection<'_> {
     }
 
     fn of_kind(&self, ids: &[FileId], kind: Kind) -> Vec<FileId> {
-        self.fetch.names.filter(ids, |names, id| names.kind(id) == Some(kind))
+        self.names.filter(ids, |names, id| names.kind(id) == Some(kind))
     }
 
     fn listed_below(&self, mut level: Vec<FileId>) -> Vec<FileId> {
@@ -82,68 +81,48 @@ impl Selection<'_> {
         let dirs: HashSet<FileId> = self.of_kind(&named, Kind::Dir).into_iter().collect();
         let mut found: HashSet<FileId> = named.into_iter().collect();
         if !dirs.is_empty() {
-            found.extend(
-                self.fetch.names.select(|names, id| names.ancestry(id).any(|above| dirs.contains(&above))),
-            );
+            found
+                .extend(self.names.select(|names, id| names.ancestry(id).any(|above| dirs.contains(&above))));
         }
         found.into_iter().collect()
     }
 
     fn content_of(&self, dir: FileId) -> Vec<FileId> {
-        let listed = self.fetch.dirs.confirmed_listing(&BACKGROUND, self.actor, dir, CONFIRMATION_LIFE);
+        let listed = self.metadata.list(&BACKGROUND, self.actor, dir, Recency::Now);
         listed
-            .inspect_err(|&error| self.batch.fail(&self.fetch.names.path_of(dir), error))
+            .inspect_err(|&error| self.batch.fail(&self.names.path_of(dir), error))
             .map_or(Vec::new(), |listing| listing.ids.to_vec())
-    }
-
-    /// What a link leads to, if that is in the mount. A job that reads any other target bypasses the mount.
-    fn follow(&self, link: FileId) -> Option<FileId> {
-        let (fetch, mountpoint) = (self.fetch, self.mountpoint);
-        let step = |&link: &FileId| {
-            let target = match fetch.frozen(link) {
-                Some(link) => link.entry.target.to_vec(),
-                None => {
-                    let (located, _) = fetch.locate(self.actor, link).ok()?;
-                    let read = |_: &dyn Source, fd: &_| rustix::fs::readlinkat(fd, "", Vec::new());
-                    fetch.on_file(self.actor, &located, Traffic::Operation, read).ok()?.into_bytes()
-                }
-            };
-            let place = mountpoint.join(fetch.names.path_of(link));
-            let target = normalize(&place.with_file_name(OsStr::from_bytes(&target)));
-            id_at(fetch, self.actor, target.strip_prefix(mountpoint).ok()?, 1).ok()
-        };
-        let is_link = |id: &FileId| fetch.names.read().kind(*id) == Some(Kind::Symlink);
-        let hops = std::iter::successors(Some(link), |id| Some(id).filter(|id| is_link(id)).and_then(step));
-        hops.take(MAX_LINK_HOPS).find(|id| !is_link(id))
     }
 
     /// The path may have been made since the table found it missing.
     fn invalidate_path(&self, path: &Path) {
-        self.fetch.write(|names| {
+        self.names.write(|names| {
             path.iter().try_fold(FileId::ROOT, |dir, name| {
                 let child = names.child(dir, name.as_encoded_bytes());
-                child.is_none().then(|| (names.invalidate(dir), names.invalidate_listing(dir)));
+                if child.is_none() {
+                    names.invalidate(dir);
+                    names.invalidate_listing(dir);
+                }
                 child
             })
         });
     }
 
     fn refresh_dir(&self, dir: FileId) {
-        let fetch = self.fetch;
-        let was_listed = fetch.write(|names| {
+        let was_listed = self.names.write(|names| {
             names.invalidate(dir);
             names.invalidate_listing(dir);
             names.latest_listing(dir).is_some()
         });
         let asked = if was_listed {
-            fetch.dirs.list(self.actor, dir).map(drop)
+            self.metadata.list(&BACKGROUND, self.actor, dir, Recency::Now).map(drop)
         } else {
-            fetch.dirs.confirm(self.actor, dir)
+            self.metadata.stat(&BACKGROUND, self.actor, dir).map(drop)
         };
         if let Err(error) = asked
-            && fetch.names.read().path(dir).is_some()
+            && self.names.read().path(dir).is_some()
         {
-            self.batch.fail(&fetch.names.path_of(dir), error);
+            self.batch.fail(&self.names.path_of(dir), error);
         }
     }
 }

@@ -1,101 +1,150 @@
 //! Changes modes, owners, times and sizes, and passes extended attributes through.
 
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use foreread_fuse_shim::{Attr, Call, Entry, Errno, FileType, Ino, Result, SetAttr};
+use foreread_fuse_shim::{Attr, Call, Entry, Errno, FileType, Ino, Pool, Result, SetAttr, StatVfs};
+use foreread_predictor::FileId;
+use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use rustix::fs::XattrFlags;
 
-use super::lookup::Lookups;
+use super::entries::Entries;
 use super::write::Writes;
-use crate::fetch::Fetcher;
-use crate::handles::SourceFile;
-use crate::namespace::id_of;
-use crate::source::{Actor, Change, Freshness, Traffic, path_to};
+use crate::coherence::Renames;
+use crate::gates::Gates;
+use crate::handles::{Descriptors, Handles};
+use crate::locator::Locator;
+use crate::metadata::Metadata;
+use crate::namespace::{Namespace, id_of};
+use crate::notices::Notices;
+use crate::parts::Parts;
+use crate::source::{Actor, Change, Client, Freshness, SourceFile};
 
 /// Linux's limit for a value, and for a list of names.
 const XATTR_MAX: usize = 64 << 10;
 
 pub struct Attributes {
-    pub fetch: Fetcher,
-    pub lookups: &'static Lookups,
-    pub writes: Writes,
+    names: Arc<Namespace>,
+    metadata: Arc<dyn Metadata>,
+    locator: Arc<Locator>,
+    client: Arc<Client>,
+    gates: Arc<Gates>,
+    handles: Arc<Handles>,
+    descriptors: Arc<Descriptors>,
+    renames: Arc<Renames>,
+    notices: Arc<Notices>,
+    entries: Arc<Entries>,
+    writes: Arc<Writes>,
+    /// Directories whose rights have changed, and whose names the kernel is yet to forget.
+    restricted: Arc<Mutex<HashSet<FileId>>>,
+    expirer: Pool,
 }
 
 impl Attributes {
-    /// The inode's file: by a writer's descriptor, by its name, or by a reader's descriptor once that is gone.
-    fn source(&self, actor: &Actor, ino: Ino) -> Result<Arc<SourceFile>> {
-        let (fetch, open) = (self.fetch, self.fetch.handles.inode(ino));
-        let named = fetch.names.read().resolve(ino);
-        match (open, named) {
-            (Some(inode), named) if named.is_err() || inode.reading().is_none() => {
-                fetch.open_files.inode_source(&inode)
-            }
-            (_, named) => Ok(Arc::new(fetch.locate(actor, named?)?.0)),
+    pub fn new(parts: &Parts, entries: Arc<Entries>, writes: Arc<Writes>) -> Attributes {
+        Attributes {
+            names: parts.names.clone(),
+            metadata: parts.metadata.clone(),
+            locator: parts.locator.clone(),
+            client: parts.client.clone(),
+            gates: parts.gates.clone(),
+            handles: parts.handles.clone(),
+            descriptors: parts.descriptors.clone(),
+            renames: parts.renames.clone(),
+            notices: parts.notices.clone(),
+            entries,
+            writes,
+            restricted: Arc::default(),
+            expirer: Pool::new("expire", 1),
+        }
+    }
+
+    /// The inode's file: by a handle's descriptor, or by its name.
+    pub fn source(&self, actor: &Actor, ino: Ino) -> Result<Arc<SourceFile>> {
+        let named = self.names.read().resolve(ino);
+        match self.handles.inode(ino) {
+            Some(inode) if named.is_err() || inode.content().is_none() => self.descriptors.any_of(&inode),
+            _ => self.locator.locate(actor, named?).map(Arc::new),
         }
     }
 
     /// Makes a change that leaves the file's bytes alone, and returns its new attributes. Hold the file's gate.
     fn change(&self, actor: &Actor, ino: Ino, change: Change) -> Result<Attr> {
-        self.fetch.refuse_if_frozen(id_of(ino))?;
-        let (fetch, id, file) = (self.fetch, id_of(ino), self.source(actor, ino)?);
-        let restamp = fetch.open_files.before_restamp(actor, id, file.clone());
-        let attr = fetch.on_file(actor, &file, Traffic::Operation, |source, fd| {
-            source.change(fd, change).and_then(|_| source.stat(fd, Freshness::AsShown))
+        let id = id_of(ino);
+        self.metadata.check_mutable(id, None)?;
+        let file = self.source(actor, ino)?;
+        let restamp = self.renames.before_restamp(actor, id, file.clone());
+        let attr = self.client.ask(actor, &file, |source| {
+            source.change(&file, change)?;
+            source.stat(&file, Freshness::AsShown)
         });
-        fetch.write(|names| {
+        self.names.write(|names| {
             names.note_changed(id, attr.ok().map(|attr| attr.ino));
-            (names.ino(id) != ino).then(|| names.invalidate(id));
+            names.end_trust_in(id);
+            if names.ino(id) != ino {
+                names.invalidate(id);
+            }
         });
-        restamp
-            .and_then(|restamp| fetch.open_files.restamp(actor, restamp))
-            .inspect(|copy| fetch.write_behind.save_row(id, copy));
-        if attr.is_ok_and(|attr| FileType::from_raw_mode(attr.mode).is_dir())
-            && fetch.client.users.acts_as_callers
+        self.renames.restamp(actor, restamp);
+        if self.client.users().acts_as_callers()
+            && attr.is_ok_and(|attr| FileType::from_raw_mode(attr.mode).is_dir())
         {
-            fetch.rights.expire_names_in(id);
+            self.expire_names_in(id);
         }
         attr
     }
 
+    /// One pass serves all of a `chmod -R`.
+    fn expire_names_in(&self, dir: FileId) {
+        let mut dirs = self.restricted.lock();
+        if !dirs.insert(dir) || dirs.len() > 1 {
+            return;
+        }
+        let (names, restricted) = (self.names.clone(), self.restricted.clone());
+        self.expirer.spawn(move || {
+            let dirs = std::mem::take(&mut *restricted.lock());
+            let held = names.select(|names, id| {
+                names.is_kernel_known(id) && names.parent(id).is_some_and(|dir| dirs.contains(&dir))
+            });
+            held.into_iter().for_each(|id| names.write(|names| names.expire_name(id)));
+        });
+    }
+
     pub fn set(&self, call: &Call, ino: Ino, change: &SetAttr) -> Result<Entry> {
-        let (fetch, actor) = (self.fetch, self.fetch.actor(call)?);
-        let _gate = fetch.handles.descriptors.gates.change(id_of(ino));
+        let actor = self.client.actor(call)?;
+        let _gate = self.gates.change(id_of(ino));
         match (change.size, change.handle) {
-            (Some(size), Some(handle)) => _ = self.writes.change(handle, Change::Resize(size))?,
+            (Some(size), Some(handle)) => _ = self.writes.change_by_id(handle, Change::Resize(size))?,
             (Some(size), None) => {
-                let file = fetch.names.read().resolve(ino)?;
+                let file = self.names.read().resolve(ino)?;
                 self.writes.resize(&actor, file, size)?;
             }
             (None, _) => {}
         }
-        let mut attr = self.change(&actor, ino, Change::Attributes(change))?;
-        if let Some(inode) = fetch.handles.inode(ino) {
-            // Readers who keep an older version keep its size.
-            attr.size = inode.reading().map_or(attr.size, |reading| reading.object.size);
-            inode.state.lock().attr = attr;
-        }
-        Ok(self.lookups.shown(ino, attr, std::time::Duration::ZERO))
+        let attr = self.change(&actor, ino, Change::Attributes(change))?;
+        Ok(self.entries.shown(ino, attr, Duration::ZERO))
     }
 
-    pub fn xattr(&self, call: &Call, ino: Ino, name: Option<&[u8]>) -> Result<Vec<u8>> {
-        // `ls -l` asks these of every file, and the view does not hold them.
-        if !name.is_some_and(|name| name.starts_with(b"user.")) && self.fetch.frozen(id_of(ino)).is_some() {
-            return name.map_or(Ok(Vec::new()), |_| Err(Errno::NODATA.into()));
+    pub fn xattr(&self, call: &Call, ino: Ino, key: Option<&[u8]>) -> Result<Vec<u8>> {
+        if !self.metadata.shows_xattr(id_of(ino), key) {
+            return key.map_or(Ok(Vec::new()), |_| Err(Errno::NODATA.into()));
         }
-        let actor = self.fetch.actor(call)?;
+        call.may_wait()?;
+        let actor = self.client.actor(call)?;
         let value = self.source(&actor, ino).and_then(|file| {
-            self.fetch.on_file(&actor, &file, Traffic::Operation, |_, fd| {
+            self.client.ask(&actor, &file, |_| {
                 let mut value = Vec::with_capacity(XATTR_MAX);
-                match name {
-                    Some(name) => rustix::fs::getxattr(path_to(fd), name, spare_capacity(&mut value))?,
-                    None => rustix::fs::listxattr(path_to(fd), spare_capacity(&mut value))?,
+                match key {
+                    Some(key) => rustix::fs::getxattr(file.proc_path(), key, spare_capacity(&mut value))?,
+                    None => rustix::fs::listxattr(file.proc_path(), spare_capacity(&mut value))?,
                 };
                 Ok(value)
             })
         });
         // The kernel asks for this before a write, and would fail the write on an error.
-        value.map_err(|error| if name == Some(b"security.capability") { Errno::NODATA.into() } else { error })
+        value.map_err(|error| if key == Some(b"security.capability") { Errno::NODATA.into() } else { error })
     }
 
     pub fn set_xattr(
@@ -106,10 +155,17 @@ impl Attributes {
         value: Option<&[u8]>,
         flags: XattrFlags,
     ) -> Result<()> {
-        let _gate = self.fetch.handles.descriptors.gates.change(id_of(ino));
-        let changed = self.change(&self.fetch.actor(call)?, ino, Change::Xattr { key, value, flags });
+        let _gate = self.gates.change(id_of(ino));
+        let changed = self.change(&self.client.actor(call)?, ino, Change::Xattr { key, value, flags });
         // An ACL changes the mode.
-        self.fetch.forget_attrs(ino);
+        self.notices.forget_attrs(ino);
         changed.map(drop)
+    }
+
+    pub fn of_file_system(&self, call: &Call) -> Result<StatVfs> {
+        call.may_wait()?;
+        let actor = self.client.actor(call)?;
+        let root = self.locator.locate(&actor, FileId::ROOT)?;
+        self.client.ask(&actor, &root, |_| rustix::fs::fstatvfs(&root.fd))
     }
 }

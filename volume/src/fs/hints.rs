@@ -1,20 +1,27 @@
 //! Hints that come through the mount itself. `crate::scout` reads them, and this is its view of the volume.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use bytes::Bytes;
-use foreread_fuse_shim::{Call, Errno, Ino, Result};
+use foreread_fuse_shim::{Call, Errno, Error, Ino, Result};
 use foreread_predictor::{Arrival, Event, FileId, Forecast, Kind};
 
-use super::lookup::Lookups;
-use crate::fetch::Fetcher;
+use crate::events::Events;
+use crate::fetch::Planned;
+use crate::metadata::Metadata;
+use crate::namespace::Namespace;
+use crate::parts::Parts;
 use crate::scout;
-use crate::source::Actor;
+use crate::source::{Actor, Client, Freshness};
 
 pub struct Hints {
-    pub fetch: Fetcher,
-    pub lookups: &'static Lookups,
-    pub mountpoint: PathBuf,
+    names: Arc<Namespace>,
+    metadata: Arc<dyn Metadata>,
+    client: Arc<Client>,
+    planned: Arc<Planned>,
+    events: Arc<Events>,
+    mountpoint: PathBuf,
 }
 
 struct Sender<'a> {
@@ -24,25 +31,33 @@ struct Sender<'a> {
 }
 
 impl Hints {
+    pub fn new(parts: &Parts, mountpoint: PathBuf) -> Hints {
+        Hints {
+            names: parts.names.clone(),
+            metadata: parts.metadata.clone(),
+            client: parts.client.clone(),
+            planned: parts.planned.clone(),
+            events: parts.events.clone(),
+            mountpoint,
+        }
+    }
+
     pub fn take(&self, call: &Call, dir: Ino, request: u32, data: &[u8]) -> Result<()> {
         if request != scout::REQUEST {
             return Err(Errno::NOTTY.into());
         }
-        // Without root, the source cannot be asked as another user, and the kernel checks no path inside a hint.
         let is_owner = [0, rustix::process::geteuid().as_raw()].contains(&call.uid);
-        if !is_owner && !self.fetch.client.users.acts_as_callers {
-            return Err(Errno::PERM.into());
+        if !is_owner && !self.client.users().acts_as_callers() {
+            return Err(Error::because(
+                Errno::PERM,
+                "without root, the paths in another user's hint cannot be checked",
+            ));
         }
         call.may_wait()?;
-        self.fetch.events.await_room(call)?;
-        let dir = self.fetch.names.read().resolve(dir)?;
-        scout::receive(
-            &Sender { hints: self, call: *call, actor: self.fetch.actor(call)?.ahead() },
-            call.uid,
-            call.thread,
-            dir,
-            data,
-        )
+        self.events.await_room(call)?;
+        let dir = self.names.read().resolve(dir)?;
+        let sender = Sender { hints: self, call: *call, actor: self.client.actor(call)?.ahead() };
+        scout::receive(&sender, call.uid, call.thread, dir, data)
     }
 }
 
@@ -51,27 +66,44 @@ impl scout::Mount for Sender<'_> {
         &self.hints.mountpoint
     }
 
+    /// A name in the table will do, however old: the fetch asks the source as the sender, and the sender learns nothing.
     fn child(&self, dir: FileId, name: &[u8], can_wait: bool) -> Result<(FileId, Kind)> {
-        let (fetch, call) = (self.hints.fetch, Call { can_wait, ..self.call });
-        fetch.names.read().is_dir(dir).then_some(()).ok_or(Errno::NOTDIR)?;
-        fetch.rights.check_search(&call, &self.actor, dir)?;
-        let id = fetch.dirs.child(&call, &self.actor, dir, name)?;
-        Ok((id, fetch.names.read().kind(id).ok_or(Errno::STALE)?))
+        let names = self.hints.names.read();
+        let (is_dir, known) = (names.is_dir(dir), names.child(dir, name));
+        drop(names);
+        let find = || {
+            self.hints.metadata.find(
+                &Call { can_wait, ..self.call },
+                &self.actor,
+                dir,
+                name,
+                Freshness::AsShown,
+            )
+        };
+        let id = match known {
+            _ if !is_dir => return Err(Errno::NOTDIR.into()),
+            Some(id) => id,
+            None => find()?.ok_or(Errno::NOENT)?.0,
+        };
+        Ok((id, self.hints.names.read().kind(id).ok_or(Errno::STALE)?))
     }
 
     fn link_target(&self, link: FileId, can_wait: bool) -> Result<Bytes> {
-        let ino = self.hints.fetch.names.read().ino(link);
-        self.hints.lookups.link_target(&Call { can_wait, ..self.call }, ino)
+        let call = Call { can_wait, ..self.call };
+        if self.hints.names.read().is_ageing(link) {
+            call.may_wait()?;
+            self.hints.planned.check_link(&self.actor, link)?;
+        }
+        self.hints.metadata.link_target(&call, &self.actor, link)
     }
 
     fn tell(&self, forecast: &Forecast) {
         self.hints
-            .fetch
             .events
             .tell(Event::Forecast { user: self.actor.user.id, forecast: Box::new(forecast.clone()) });
     }
 
     fn await_arrival(&self, order: u64) -> Arrival {
-        self.hints.fetch.events.await_arrival(self.actor.user.id, order)
+        self.hints.events.await_arrival(self.actor.user.id, order)
     }
 }

@@ -1,29 +1,26 @@
-//! `flock` and `fcntl` locks. As on NFS, whoever gets a lock sees what was written before it was given up.
+//! `flock` and `fcntl` locks. Each is the source's own, and whoever gets one sees what was written under the last.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use foreread_fuse_shim::{Call, Errno, Error, HandleId, Lock, LockOwner, LockRequest, RangeLock, Result};
+use foreread_host::paths::shown;
 use rustix::fs::OFlags;
 
-use super::recent::Recent;
-use crate::cache::Object;
-use crate::fetch::Fetcher;
-use crate::handles::{Handle, Inode, LockFile};
-use crate::source::{Freshness, Traffic};
+use crate::coherence::{Coherence, Pages};
+use crate::handles::{Descriptors, Handle, Handles, Inode, LockFile, Locks};
+use crate::namespace::Namespace;
+use crate::parts::Parts;
+use crate::source::{Client, Freshness};
 use crate::version::Version;
 
-/// A lock file guards other files, which its holder opens within this time.
-const GUARDED_OPENS_TIME: Duration = Duration::from_secs(1);
-
 pub struct FileLocks {
-    fetch: Fetcher,
-    /// Threads that have just taken an exclusive lock.
-    lockers: Recent<u32, ()>,
-}
-
-fn has_no_locks(error: &Error) -> bool {
-    matches!(*error, Error::Os(Errno::NOLCK | Errno::NOTSUP | Errno::NOSYS))
+    names: Arc<Namespace>,
+    client: Arc<Client>,
+    handles: Arc<Handles>,
+    descriptors: Arc<Descriptors>,
+    locks: Arc<Locks>,
+    coherence: Arc<Coherence>,
+    pages: Arc<Pages>,
 }
 
 fn is_taken<T>(result: &Result<T>) -> bool {
@@ -31,114 +28,113 @@ fn is_taken<T>(result: &Result<T>) -> bool {
 }
 
 impl FileLocks {
-    pub fn new(fetch: Fetcher) -> FileLocks {
-        FileLocks { fetch, lockers: Recent::new(GUARDED_OPENS_TIME) }
-    }
-
-    pub fn has_just_locked(&self, thread: u32) -> bool {
-        self.lockers.with(&thread, |()| ()).is_some()
+    pub fn new(parts: &Parts) -> FileLocks {
+        FileLocks {
+            names: parts.names.clone(),
+            client: parts.client.clone(),
+            handles: parts.handles.clone(),
+            descriptors: parts.descriptors.clone(),
+            locks: parts.locks.clone(),
+            coherence: parts.coherence.clone(),
+            pages: parts.pages.clone(),
+        }
     }
 
     pub fn set(&self, call: &Call, request: &LockRequest) -> Result<()> {
-        let (fetch, (handle, inode), range) =
-            (self.fetch, self.fetch.handles.get(request.handle)?, request.range);
-        if range.lock == Lock::None
-            && !fetch.handles.locks.any(inode.origin.source_ino, |file| file.owner == request.owner)
-        {
+        let (handle, range) = (self.handles.get(request.handle)?, request.range);
+        let inode = &handle.inode;
+        if range.lock == Lock::None && !self.locks.any(inode, |file| file.owner == request.owner) {
             return Ok(());
         }
         call.may_wait()?;
-        let set = |file: &LockFile| file.set(range, false);
-        let rivals = self.rivals(&inode, request);
-        let (file, mut result) = self.with_lock_file(&handle, &inode, request, set)?;
-        if is_taken(&result) && !request.waits && self.await_closed(&inode, &rivals) {
-            result = self.with_lock_file(&handle, &inode, request, set)?.1;
+        let (rivals, file) = (self.rivals(inode, request), self.lock_file(&handle, request)?);
+        if range.lock == Lock::Exclusive {
+            self.refuse_split_mapping(inode)?;
+        }
+        let try_once = || self.client.ask(&handle.actor(), &file.file, |_| file.set(range, false));
+        let mut result = try_once();
+        if is_taken(&result) && !request.waits && self.await_closed(inode, &rivals) {
+            result = try_once();
         }
         if is_taken(&result) && request.waits {
-            // This may take any time, and is no sign of a source that hangs.
-            result = file.set(range, true).map_err(Error::from);
-            // Another of the owner's threads may have closed the file meanwhile, which retired this descriptor.
-            fetch.handles.locks.await_releases(inode.origin.source_ino);
-            if result.is_ok()
-                && !Arc::ptr_eq(
-                    &fetch.handles.locks.register(inode.origin.source_ino, file.clone()).file,
-                    &file.file,
-                )
-            {
-                return Err(Error::WouldWait);
-            }
+            result = self.await_lock(inode, &file, range);
         }
-        if fetch.handles.get(handle.id).is_err() {
+        if handle.is_closed() {
             // The caller was killed meanwhile, and its release has come and gone.
-            fetch.handles.locks.release(inode.origin.source_ino, |file| file.handle == handle.id);
+            self.locks.release(inode, |file| file.handle == handle.id);
         } else if result.is_ok() && range.lock != Lock::None {
-            (range.lock == Lock::Exclusive).then(|| self.lockers.put(call.thread, ()));
-            self.revalidate(&handle, &inode);
+            self.revalidate(&handle, &file);
         }
         result
     }
 
-    pub fn conflict(&self, call: &Call, request: &LockRequest) -> Result<RangeLock> {
-        call.may_wait()?;
-        let (handle, inode) = self.fetch.handles.get(request.handle)?;
-        let ask = || self.with_lock_file(&handle, &inode, request, |file| file.conflict(request.range))?.1;
-        let rivals = self.rivals(&inode, request);
-        let mut held = ask()?;
-        if held.lock != Lock::None && self.await_closed(&inode, &rivals) {
-            held = ask()?;
-        }
-        // The source names no process for a lock that the mount holds. The holder is the owner to whom it is no obstacle.
-        let holds = |other: &LockFile| {
-            other.conflict(RangeLock { lock: Lock::Exclusive, ..held }).is_ok_and(|found| found != held)
-        };
-        let others = self
-            .fetch
-            .handles
-            .locks
-            .of(inode.origin.source_ino)
-            .into_iter()
-            .filter(|other| other.owner != request.owner);
-        let mut others =
-            others.filter(|_| held.lock != Lock::None && held.pid == 0).collect::<Vec<_>>().into_iter();
-        let holder = others.clone().find(holds).or_else(|| others.next());
-        Ok(RangeLock { pid: holder.map_or(held.pid, |holder| holder.pid), ..held })
+    /// This may take any time, and is no sign of a source that hangs.
+    fn await_lock(&self, inode: &Inode, file: &LockFile, range: RangeLock) -> Result<()> {
+        let result = file.set(range, true);
+        self.locks.await_releases(inode);
+        result?;
+        // Another of the owner's threads may have closed the file meanwhile, which retired this descriptor.
+        let is_current = Arc::ptr_eq(&self.locks.register(inode, file.clone()).file, &file.file);
+        if is_current { Ok(()) } else { Err(Error::WouldWait) }
     }
 
-    /// Runs `work` on the owner's descriptor. The outer error is that of getting one.
-    fn with_lock_file<T>(
-        &self,
-        handle: &Handle,
-        inode: &Inode,
-        request: &LockRequest,
-        work: impl Fn(&LockFile) -> rustix::io::Result<T>,
-    ) -> Result<(LockFile, Result<T>)> {
-        let (fetch, actor, source_ino) = (self.fetch, handle.actor(), inode.origin.source_ino);
-        let locks = &fetch.handles.locks;
-        let known = locks.of(source_ino).into_iter().find(|file| file.owner == request.owner);
-        let pid = Some(request.range.pid)
-            .filter(|&pid| pid != 0)
-            .or(known.as_ref().map(|known| known.pid))
-            .unwrap_or(0);
+    /// SQLite keeps its index in a shared mapping. Without passthrough, a process that does not use the mount has other
+    /// pages of it, and a write from here would corrupt the database.
+    fn refuse_split_mapping(&self, inode: &Inode) -> Result<()> {
+        let may_be_mapped = inode.is_mapped() && inode.has_writer() && inode.backing_id().is_none();
+        let Some(holder) = may_be_mapped.then(|| self.locks.outside_holder(inode)).flatten() else {
+            return Ok(());
+        };
+        tracing::warn!(
+            "refused to lock {}: it is mapped here, and process {holder} uses it without the mount; start both through the \
+             mount, or neither",
+            shown(&self.names.path_of(inode.file))
+        );
+        Err(Errno::NOLCK.into())
+    }
+
+    pub fn conflict(&self, call: &Call, request: &LockRequest) -> Result<RangeLock> {
+        call.may_wait()?;
+        let handle = self.handles.get(request.handle)?;
+        let (rivals, file) = (self.rivals(&handle.inode, request), self.lock_file(&handle, request)?);
+        let ask = || self.client.ask(&handle.actor(), &file.file, |_| file.conflict(request.range));
+        let mut held = ask()?;
+        if held.lock != Lock::None && self.await_closed(&handle.inode, &rivals) {
+            held = ask()?;
+        }
+        if held.lock == Lock::None || held.pid != 0 {
+            return Ok(held);
+        }
+        // The source names no process for a lock that the mount holds. The holder is the owner to whom it is no obstacle.
+        let holds = |other: &&LockFile| {
+            other.conflict(RangeLock { lock: Lock::Exclusive, ..held }).is_ok_and(|found| found != held)
+        };
+        let mut others = self.locks.of(&handle.inode);
+        others.retain(|other| other.owner != request.owner);
+        let holder = others.iter().find(holds).or(others.first());
+        Ok(RangeLock { pid: holder.map_or(0, |holder| holder.pid), ..held })
+    }
+
+    /// The owner's own descriptor of the file.
+    fn lock_file(&self, handle: &Handle, request: &LockRequest) -> Result<LockFile> {
+        let inode = &handle.inode;
+        let known = self.locks.of(inode).into_iter().find(|file| file.owner == request.owner);
+        let pid =
+            known.as_ref().filter(|_| request.range.pid == 0).map_or(request.range.pid, |known| known.pid);
+        let reopen = |flags| self.descriptors.reopen(&handle.actor(), inode, flags);
         let file = match known {
             Some(known) => known.file,
             // A shared lock needs a descriptor that reads, and an exclusive one a descriptor that writes.
-            None => (fetch.open_files.reopen(&actor, inode, OFlags::RDWR))
-                .or_else(|_| fetch.open_files.reopen(&actor, inode, handle.flags & OFlags::ACCMODE))
-                .or_else(|error| handle.source.lock().clone().ok_or(error))?,
+            None => reopen(OFlags::RDWR)
+                .or_else(|_| reopen(handle.flags & OFlags::ACCMODE))
+                .or_else(|error| self.descriptors.at_hand(handle).ok_or(error))?,
         };
-        let mut file =
-            locks.register(source_ino, LockFile { owner: request.owner, handle: handle.id, pid, file });
-        let mut result = fetch.on_file(&actor, &file.file, Traffic::Operation, |_, _| work(&file));
-        if result.as_ref().is_err_and(has_no_locks) {
-            file = locks.move_to_stand_in(inode.origin.file, source_ino, &file)?;
-            result = work(&file).map_err(Error::from);
-        }
-        Ok((file, result))
+        Ok(self.locks.register(inode, LockFile { owner: request.owner, handle: handle.id, pid, file }))
     }
 
     /// The other handles through which the file may be locked.
     fn rivals(&self, inode: &Inode, request: &LockRequest) -> Vec<HandleId> {
-        let others = self.fetch.handles.locks.of(inode.origin.source_ino).into_iter();
+        let others = self.locks.of(inode).into_iter();
         others
             .filter(|other| other.owner != request.owner && other.handle != request.handle)
             .map(|other| other.handle)
@@ -147,49 +143,33 @@ impl FileLocks {
 
     /// A rival may have been closed, with its release still on the way. False if there are none.
     fn await_closed(&self, inode: &Inode, rivals: &[HandleId]) -> bool {
-        let (handles, source_ino) = (&self.fetch.handles, inode.origin.source_ino);
-        for sibling in handles.siblings(source_ino).iter().filter(|_| !rivals.is_empty()) {
-            handles.await_release(sibling.origin.file, |handle| rivals.contains(&handle.id));
+        for sibling in self.handles.siblings(inode.source_ino).iter().filter(|_| !rivals.is_empty()) {
+            self.handles.await_release(sibling.file, |handle| rivals.contains(&handle.id));
         }
-        handles.locks.await_releases(source_ino);
+        self.locks.await_releases(inode);
         !rivals.is_empty()
     }
 
-    pub fn has_record_locks(&self, id: HandleId) -> bool {
-        let (handles, is_record) =
-            (&self.fetch.handles, |file: &LockFile| matches!(file.owner, LockOwner::Record(_)));
-        handles.get(id).is_ok_and(|(_, inode)| handles.locks.any(inode.origin.source_ino, is_record))
-    }
-
-    fn revalidate(&self, handle: &Handle, inode: &Inode) {
-        let (fetch, actor) = (self.fetch, handle.actor());
-        let source = fetch.open_files.inode_source(inode);
-        let Ok(attr) = source.and_then(|source| fetch.stat_file(&actor, &source, Freshness::FromServer))
-        else {
-            return;
-        };
-        let is_current = |object: &Object| object.is_settled && object.version() == Version::of(&attr);
-        if inode.reading().is_some_and(|reading| is_current(&reading.object)) {
+    fn revalidate(&self, handle: &Handle, lock: &LockFile) {
+        let (inode, actor) = (&handle.inode, handle.actor());
+        if inode.is_passed_to_source() {
             return;
         }
-        inode.state.lock().attr = attr;
-        fetch.write(|names| names.invalidate(inode.origin.file));
-        fetch.open_files.uncache(&actor, inode, &attr, true);
-        fetch.open_files.forget_stale_pages(inode, Some(Version::of(&attr)));
-        for sibling in fetch.handles.siblings(attr.ino).iter().filter(|sibling| sibling.reading().is_none()) {
-            fetch.open_files.mirror_if_outdated(&actor, sibling, &attr);
+        let Ok(attr) = self.client.stat(&actor, &lock.file, Freshness::FromServer) else { return };
+        self.coherence.observe(&actor, inode, &attr);
+        if !inode.reads_version_of(&attr) {
+            self.coherence.notices.forget_attrs(inode.ino);
+            self.pages.drop_unless_of(inode, Some(Version::of(&attr)));
         }
     }
 
     /// Ends the locks of an owner that closes one of its descriptors, or with none those taken through the handle.
     pub fn end(&self, call: &Call, id: HandleId, owner: Option<LockOwner>) -> Result<()> {
-        let (locks, Ok((_, inode))) = (&self.fetch.handles.locks, self.fetch.handles.get(id)) else {
-            return Ok(());
-        };
+        let Ok(handle) = self.handles.get(id) else { return Ok(()) };
         let ends = |file: &LockFile| owner.map_or(file.handle == id, |owner| file.owner == owner);
-        if locks.any(inode.origin.source_ino, ends) {
+        if self.locks.any(&handle.inode, ends) {
             call.may_wait()?;
-            locks.release(inode.origin.source_ino, ends);
+            self.locks.release(&handle.inode, ends);
         }
         Ok(())
     }

@@ -1,81 +1,170 @@
 //! The file system's operations. Each is first tried from memory, on a thread that must not wait.
 
 mod attributes;
+mod entries;
 mod hints;
 mod listing;
 mod locks;
 mod lookup;
 mod names;
 mod open;
-mod recent;
+mod read;
+mod readers;
 mod retries;
+mod routes;
 mod write;
+mod writers;
 
 use std::path::Path;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use foreread_fuse_shim::{
-    BackingId, Call, DirEntry, DirPosition, Entry, FileSystem, HandleId, Ino, LockOwner, LockRequest, Name,
-    NewMode, NewNode, RangeLock, Result, SetAttr, StatVfs,
+    Call, CopyRequest, DirEntry, DirPosition, Entry, FileSystem, HandleId, Ino, LockOwner, LockRequest, Name,
+    NewMode, NewNode, Opened, RangeLock, ReadRequest, Result, SeekFrom, SetAttr, StatVfs,
 };
-use foreread_predictor::FileId;
 use rustix::fs::{Access, FallocateFlags, OFlags, RenameFlags, XattrFlags};
 
-use super::fetch::{Fetcher, leak};
-use super::source::{Change, Traffic};
+use crate::counters::Counters;
+use crate::events::Events;
+use crate::fetch::ReadAhead;
+use crate::metadata::StatAhead;
+use crate::parts::Parts;
+use crate::source::Change;
 use attributes::Attributes;
+use entries::Entries;
 use hints::Hints;
 use listing::Listings;
 use locks::FileLocks;
 use lookup::Lookups;
 use names::Names;
 use open::Opens;
+use read::Reads;
+use readers::Readers;
+use retries::Retries;
+use routes::Routes;
 use write::Writes;
+use writers::Writers;
 
 /// Hands each operation to the part that carries it out, and counts the time that callers wait.
 pub struct Fs {
-    fetch: Fetcher,
-    lookups: &'static Lookups,
-    locks: &'static FileLocks,
-    writes: Writes,
+    events: Arc<Events>,
+    counters: Arc<Counters>,
+    lookups: Arc<Lookups>,
+    attributes: Arc<Attributes>,
+    writes: Arc<Writes>,
+    locks: FileLocks,
     opens: Opens,
+    reads: Reads,
     names: Names,
-    attributes: Attributes,
     listings: Listings,
     hints: Hints,
 }
 
 impl Fs {
-    pub fn new(fetch: Fetcher, mountpoint: &Path, passes_through: bool) -> Fs {
-        let (lookups, locks, writes) =
-            (leak(Lookups::new(fetch)), leak(FileLocks::new(fetch)), Writes(fetch));
+    pub(crate) fn new(parts: &Parts, mountpoint: &Path, passes_through: bool) -> Fs {
+        let passthrough = passes_through.then(|| parts.kernel.clone());
+        let stat_ahead = Arc::new(StatAhead::new(parts.names.clone(), parts.metadata.clone()));
+        let read_ahead =
+            Arc::new(ReadAhead::new(parts.names.clone(), parts.store.clone(), parts.ranges.clone()));
+        let entries = Arc::new(Entries::new(parts));
+        let retries = Arc::new(Retries::new(parts));
+        let routes = Arc::new(Routes::new(parts));
+        let writes = Arc::new(Writes::new(parts));
+        let writers = Arc::new(Writers::new(parts, writes.clone(), passthrough.clone()));
+        let attributes = Arc::new(Attributes::new(parts, entries.clone(), writes.clone()));
+        let lookups = Arc::new(Lookups::new(
+            parts,
+            entries.clone(),
+            retries.clone(),
+            stat_ahead.clone(),
+            mountpoint.into(),
+        ));
+        let readers = Readers {
+            names: parts.names.clone(),
+            metadata: parts.metadata.clone(),
+            client: parts.client.clone(),
+            store: parts.store.clone(),
+            files: parts.files.clone(),
+            ranges: parts.ranges.clone(),
+            prefetch: parts.prefetch.clone(),
+            kept_open: parts.kept_open.clone(),
+            read_ahead: read_ahead.clone(),
+            access_times: parts.access_times.clone(),
+            handles: parts.handles.clone(),
+            descriptors: parts.descriptors.clone(),
+            coherence: parts.coherence.clone(),
+            events: parts.events.clone(),
+            counters: parts.counters.clone(),
+            lookups: lookups.clone(),
+            retries: retries.clone(),
+            stat_ahead: stat_ahead.clone(),
+            passthrough,
+        };
+        let opens = Opens {
+            names: parts.names.clone(),
+            client: parts.client.clone(),
+            gates: parts.gates.clone(),
+            handles: parts.handles.clone(),
+            descriptors: parts.descriptors.clone(),
+            counters: parts.counters.clone(),
+            retries,
+            routes: routes.clone(),
+            writers: writers.clone(),
+            readers,
+        };
+        let names = Names {
+            names: parts.names.clone(),
+            metadata: parts.metadata.clone(),
+            locator: parts.locator.clone(),
+            client: parts.client.clone(),
+            gates: parts.gates.clone(),
+            directory: parts.store.directory().clone(),
+            handles: parts.handles.clone(),
+            descriptors: parts.descriptors.clone(),
+            renames: parts.renames.clone(),
+            entries: entries.clone(),
+            lookups: lookups.clone(),
+            attributes: attributes.clone(),
+            routes,
+            writers,
+        };
         Fs {
-            fetch,
+            events: parts.events.clone(),
+            counters: parts.counters.clone(),
             lookups,
-            locks,
+            attributes,
             writes,
-            opens: Opens { fetch, lookups, locks, writes, passes_through },
-            names: Names { fetch, lookups, writes },
-            attributes: Attributes { fetch, lookups, writes },
-            listings: Listings::new(fetch, lookups),
-            hints: Hints { fetch, lookups, mountpoint: mountpoint.into() },
+            locks: FileLocks::new(parts),
+            opens,
+            reads: Reads::new(parts, read_ahead),
+            names,
+            listings: Listings::new(parts, entries, stat_ahead),
+            hints: Hints::new(parts, mountpoint.into()),
         }
     }
 
     fn query<T>(&self, call: &Call, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _timer = self.fetch.counters.metadata_wait.time(call);
+        let _timer = self.counters.metadata_wait.time(call);
         work()
     }
 
     fn change<T>(&self, call: &Call, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _timer = self.fetch.counters.write_wait.time(call);
+        let _timer = self.counters.write_wait.time(call);
         call.may_wait().and_then(|()| work())
+    }
+
+    fn create_with<T>(&self, call: &Call, create: impl FnOnce() -> Result<T>) -> Result<T> {
+        if call.resent {
+            self.opens.close(call.id);
+        }
+        self.change(call, create)
     }
 }
 
 impl FileSystem for Fs {
     fn lookup(&self, call: &Call, name: &Name) -> Result<Entry> {
-        self.fetch.events.await_room(call)?;
+        self.events.await_room(call)?;
         self.query(call, || self.lookups.look_up(call, name))
     }
 
@@ -88,10 +177,7 @@ impl FileSystem for Fs {
     }
 
     fn access(&self, call: &Call, ino: Ino, mask: u32) -> Result<()> {
-        let id = self.fetch.names.read().resolve(ino)?;
-        self.query(call, || {
-            self.fetch.rights.check(call, &self.fetch.actor(call)?, id, Access::from_bits_truncate(mask))
-        })
+        self.query(call, || self.lookups.check_access(call, ino, Access::from_bits_truncate(mask)))
     }
 
     fn read_link(&self, call: &Call, ino: Ino) -> Result<Bytes> {
@@ -99,12 +185,7 @@ impl FileSystem for Fs {
     }
 
     fn stat_fs(&self, call: &Call) -> Result<StatVfs> {
-        call.may_wait()?;
-        let actor = self.fetch.actor(call)?;
-        let (root, _) = self.fetch.locate(&actor, FileId::ROOT)?;
-        self.query(call, || {
-            self.fetch.on_file(&actor, &root, Traffic::Operation, |_, root| rustix::fs::fstatvfs(root))
-        })
+        self.query(call, || self.attributes.of_file_system(call))
     }
 
     fn make(&self, call: &Call, name: &Name, node: &NewNode) -> Result<Entry> {
@@ -119,20 +200,29 @@ impl FileSystem for Fs {
         self.change(call, || self.names.rename(call, from, to, RenameFlags::from_bits_retain(flags)))
     }
 
-    fn open(&self, call: &Call, ino: Ino, flags: u32) -> Result<Option<BackingId>> {
-        self.fetch.events.await_room(call)?;
+    fn open(&self, call: &Call, ino: Ino, flags: u32) -> Result<Opened> {
+        self.events.await_room(call)?;
         self.opens.open(call, ino, OFlags::from_bits_retain(flags) - OFlags::CREATE)
     }
 
-    fn create(&self, call: &Call, name: &Name, flags: u32, mode: NewMode) -> Result<Entry> {
-        self.change(call, || {
-            call.resent.then(|| self.opens.close(call.id));
-            self.names.create(call, name, OFlags::from_bits_retain(flags), mode)
-        })
+    fn create(&self, call: &Call, name: &Name, flags: u32, mode: NewMode) -> Result<(Entry, Opened)> {
+        self.create_with(call, || self.names.create(call, name, OFlags::from_bits_retain(flags), mode))
     }
 
-    fn read(&self, call: &Call, handle: HandleId, offset: u64, len: u32) -> Result<Bytes> {
-        self.fetch.reads.read(call, handle, offset..offset.saturating_add(len.into()))
+    fn create_unnamed(&self, call: &Call, dir: Ino, flags: u32, mode: NewMode) -> Result<(Entry, Opened)> {
+        self.create_with(call, || self.names.create_unnamed(call, dir, OFlags::from_bits_retain(flags), mode))
+    }
+
+    fn read(&self, call: &Call, request: &ReadRequest) -> Result<Bytes> {
+        self.reads.read(call, request)
+    }
+
+    fn seek(&self, call: &Call, handle: HandleId, to: SeekFrom) -> Result<u64> {
+        self.query(call, || self.reads.seek(call, handle, to))
+    }
+
+    fn copy_range(&self, call: &Call, request: &CopyRequest) -> Result<u32> {
+        self.change(call, || self.writes.copy(*request))
     }
 
     fn write(&self, call: &Call, handle: HandleId, offset: u64, data: &[u8], append: bool) -> Result<u32> {
@@ -141,11 +231,13 @@ impl FileSystem for Fs {
 
     fn allocate(&self, call: &Call, handle: HandleId, offset: u64, len: u64, mode: u32) -> Result<()> {
         let mode = FallocateFlags::from_bits_retain(mode);
-        self.change(call, || self.writes.change(handle, Change::Allocate { offset, len, mode }).map(drop))
+        self.change(call, || {
+            self.writes.change_by_id(handle, Change::Allocate { offset, len, mode }).map(drop)
+        })
     }
 
     fn flush(&self, call: &Call, handle: HandleId) -> Result<()> {
-        let _timer = self.fetch.counters.write_wait.time(call);
+        let _timer = self.counters.write_wait.time(call);
         self.writes.flush(call, handle)
     }
 
@@ -165,10 +257,6 @@ impl FileSystem for Fs {
         self.locks.end(call, handle, Some(owner))
     }
 
-    fn wants_end_locks(&self, handle: HandleId) -> bool {
-        self.locks.has_record_locks(handle)
-    }
-
     fn release(&self, call: &Call, handle: HandleId) -> Result<()> {
         self.locks.end(call, handle, None)?;
         self.opens.close(handle);
@@ -181,12 +269,11 @@ impl FileSystem for Fs {
     }
 
     fn read_dir(&self, call: &Call, ino: Ino, at: DirPosition, with_attrs: bool) -> Result<Vec<DirEntry>> {
-        self.fetch.events.await_room(call)?;
+        self.events.await_room(call)?;
         self.query(call, || self.listings.entries(call, ino, at, with_attrs))
     }
 
     fn get_xattr(&self, call: &Call, ino: Ino, name: Option<&[u8]>) -> Result<Vec<u8>> {
-        call.may_wait()?;
         self.query(call, || self.attributes.xattr(call, ino, name))
     }
 

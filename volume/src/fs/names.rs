@@ -7,25 +7,45 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreread_fuse_shim::{Attr, Call, Entry, Errno, Error, FileType, Name, NewMode, NewNode, Result};
+use foreread_fuse_shim::{
+    Attr, Call, Entry, Errno, Error, FileType, Ino, Name, NewMode, NewNode, Opened, Result,
+};
 use foreread_predictor::{FileId, Kind};
 use rustix::fs::{Mode, OFlags, RenameFlags};
 
-use super::lookup::{Lookups, expired};
-use super::write::Writes;
-use crate::fetch::{Fetcher, Restamp, is_gone, is_stale, source_flags};
-use crate::handles::{Handle, Pass, SourceFile};
-use crate::namespace::{Table, kind_of};
-use crate::source::{Actor, Change, Freshness, Source, Traffic, create, join};
+use super::attributes::Attributes;
+use super::entries::Entries;
+use super::lookup::Lookups;
+use super::routes::Routes;
+use super::writers::Writers;
+use crate::coherence::{Renames, Restamp};
+use crate::gates::{Gates, Pass};
+use crate::handles::{Descriptors, Handles, Opener, source_flags};
+use crate::locator::{Locator, is_stale};
+use crate::metadata::Metadata;
+use crate::namespace::{Namespace, Table, id_of, kind_of};
+use crate::source::{Actor, Change, Client, Freshness, Source, SourceFile, create, is_gone, join};
+use crate::store::Directory;
 
 /// NFS and FUSE keep a file that was open at its removal under such a name, until a moment after its close.
 const HIDDEN_PREFIXES: [&[u8]; 2] = [b".nfs", b".fuse_hidden"];
 const RMDIR_BACKOFF_MILLIS: [u64; 4] = [10, 40, 160, 640];
 
 pub struct Names {
-    pub fetch: Fetcher,
-    pub lookups: &'static Lookups,
-    pub writes: Writes,
+    pub names: Arc<Namespace>,
+    pub metadata: Arc<dyn Metadata>,
+    pub locator: Arc<Locator>,
+    pub client: Arc<Client>,
+    pub gates: Arc<Gates>,
+    pub directory: Arc<Directory>,
+    pub handles: Arc<Handles>,
+    pub descriptors: Arc<Descriptors>,
+    pub renames: Arc<Renames>,
+    pub entries: Arc<Entries>,
+    pub lookups: Arc<Lookups>,
+    pub attributes: Arc<Attributes>,
+    pub routes: Arc<Routes>,
+    pub writers: Arc<Writers>,
 }
 
 /// A name in a directory that has been found on the source.
@@ -43,14 +63,12 @@ fn unless_done(result: rustix::io::Result<usize>, call: &Call, sign: Errno) -> r
 
 impl Names {
     fn place<'a>(&self, actor: &Actor, name: &'a Name) -> Result<Place<'a>> {
-        let names = self.fetch.names.read();
+        let names = self.names.read();
         let dir = names.resolve(name.dir)?;
         let child = names.child(dir, &name.name);
         drop(names);
-        if self.fetch.frozen(dir).is_some_and(|dir| dir.child(&name.name).is_some()) {
-            return Err(Errno::ROFS.into());
-        }
-        Ok(Place { dir, name: &name.name, located: self.fetch.locate(actor, dir)?.0, child })
+        self.metadata.check_mutable(dir, Some(&name.name))?;
+        Ok(Place { dir, name: &name.name, located: self.locator.locate(actor, dir)?, child })
     }
 
     /// The gates of these files, taken in one order by all.
@@ -58,152 +76,189 @@ impl Names {
         files.sort_unstable();
         let mut files: Vec<FileId> = files.into_iter().flatten().collect();
         files.dedup();
-        files.into_iter().filter_map(|file| self.fetch.handles.descriptors.gates.change(file)).collect()
+        files.into_iter().filter_map(|file| self.gates.change(file)).collect()
     }
 
-    /// Runs `request` on the first place's directory. If it succeeds, `update` shows the same change in the table
-    /// before any request that waits for these names goes on.
+    /// Runs `request` on the source. If it succeeds, `update` shows the same change in the table before any request that
+    /// waits for these names goes on.
     fn change<T, U>(
         &self,
         actor: &Actor,
         places: &[&Place],
-        request: impl FnMut(&dyn Source, &OwnedFd) -> rustix::io::Result<T>,
+        request: impl FnMut(&dyn Source) -> rustix::io::Result<T>,
         update: impl FnOnce(&mut Table, T) -> Result<U>,
     ) -> Result<U> {
-        let fetch = self.fetch;
-        fetch.write(|names| places.iter().for_each(|place| names.begin_change(place.dir, place.name)));
-        let result = fetch.on_file(actor, &places[0].located, Traffic::Operation, request);
-        let updated = fetch.write(|names| {
+        self.names.write(|names| places.iter().for_each(|place| names.begin_change(place.dir, place.name)));
+        let result = self.client.ask(actor, &places[0].located, request);
+        self.names.write(|names| {
             places.iter().for_each(|place| names.end_change(place.dir, place.name));
             if matches!(result, Err(Error::Os(errno)) if is_gone(errno)) {
                 places.iter().for_each(|place| names.invalidate_ancestry(place.dir));
             }
             update(names, result?)
-        });
-        fetch.resolver().trim_if_due();
-        updated
+        })
     }
 
-    /// `make` makes the name, and returns its attributes.
-    fn add<T>(
+    /// `make` makes the name, and returns a descriptor of what it made.
+    fn add(
         &self,
         actor: &Actor,
         place: &Place,
-        make: impl FnMut(&dyn Source, &OwnedFd) -> rustix::io::Result<(Attr, T)>,
-    ) -> Result<(FileId, Attr, T)> {
-        let asked = self.fetch.clock.tick();
-        self.change(actor, &[place], make, |names, (attr, made)| {
+        mut make: impl FnMut(&dyn Source) -> rustix::io::Result<OwnedFd>,
+    ) -> Result<(FileId, Attr, SourceFile)> {
+        let (asked, path) = (self.names.read().stamp().tick, join(&place.located.path, place.name));
+        let request = |source: &dyn Source| {
+            let made = SourceFile::new(make(source)?, &path);
+            Ok((source.stat(&made, Freshness::AsShown)?, made))
+        };
+        self.change(actor, &[place], request, |names, (attr, made)| {
             let id = names.add(place.dir, place.name, kind_of(FileType::from_raw_mode(attr.mode)))?;
-            names.record(id, &attr, &names.stamp().at(asked)).map(|()| (id, attr, made))
+            names.record(id, &attr, &names.stamp().at(asked))?;
+            Ok((id, attr, made))
         })
     }
 
     fn entry(&self, id: FileId, attr: Attr) -> Result<Entry> {
-        Ok(self.lookups.entry(id, attr, None).ok_or(Errno::STALE)?)
+        self.entries
+            .named(id, attr, None)
+            .ok_or_else(|| Error::because(Errno::STALE, "the new name has gone already"))
     }
 
-    pub fn create(&self, call: &Call, name: &Name, flags: OFlags, mode: NewMode) -> Result<Entry> {
-        let (fetch, actor) = (self.fetch, self.fetch.actor(call)?);
+    pub fn create(&self, call: &Call, name: &Name, flags: OFlags, mode: NewMode) -> Result<(Entry, Opened)> {
+        let actor = self.client.actor(call)?;
         let place = self.place(&actor, name)?;
         let wanted = source_flags(flags) | if call.resent { OFlags::empty() } else { flags & OFlags::EXCL };
-        let created = self.add(&actor, &place, |source, dir| {
-            let fd = create(dir, place.name, wanted, mode)?;
-            Ok((source.stat(&fd, Freshness::AsShown)?, fd))
-        });
-        // If something else has taken the name since it was looked up, the kernel must see what.
-        let (file, attr, fd) = match created {
-            Err(Error::Os(Errno::LOOP | Errno::NXIO)) => Err(Errno::STALE.into()),
-            Ok((_, attr, _)) if !FileType::from_raw_mode(attr.mode).is_file() => Err(Errno::STALE.into()),
-            created => created,
-        }?;
-        let source = fetch.handles.descriptors.track(file, fd, join(&place.located.path, place.name));
-        let handle = Arc::new(Handle::new(call.id, actor.user.clone(), flags | OFlags::CREATE));
-        // Only a file that was made elsewhere just now can be open already.
-        let attach = || {
-            self.entry(file, attr).and_then(|entry| {
-                self.writes.attach(entry.attr.ino, &handle, source.clone(), attr).map(|()| entry)
-            })
+        let (file, attr, made) = match self
+            .add(&actor, &place, |_| create(&place.located, Some(place.name), wanted, mode))
+        {
+            Ok(created @ (_, attr, _)) if FileType::from_raw_mode(attr.mode).is_file() => created,
+            Ok(_) | Err(Error::Os(Errno::LOOP | Errno::NXIO)) => {
+                return Err(Error::because(Errno::STALE, "something other than a file has taken the name"));
+            }
+            Err(error) => return Err(error),
         };
-        let entry = attach().or_else(|error| {
-            is_stale(&error).then(|| fetch.write(|names| names.new_epoch(names.ino(file)))).ok_or(error)?;
-            attach()
-        })?;
+        let source = made.holding(self.gates.descriptor(file));
+        let opener = Opener { id: call.id, user: actor.user, flags: flags | OFlags::CREATE, reader: None };
+        let attach = || {
+            let entry = self.entry(file, attr)?;
+            Result::Ok((entry, self.writers.attach(entry.attr.ino, opener.clone(), source.clone(), attr)?))
+        };
+        // Only a file that was made elsewhere just now can be open already.
+        let (entry, handle) = match attach() {
+            Err(error) if is_stale(&error) => {
+                self.names.write(|names| names.new_incarnation(names.ino(file)));
+                attach()
+            }
+            attached => attached,
+        }?;
         let size = if flags.contains(OFlags::TRUNC) { 0 } else { attr.size };
-        Ok(Entry { name_ttl: entry.name_ttl, ..expired(entry.attr.ino, Attr { size, ..attr }) })
+        let entry =
+            Entry { name_ttl: entry.name_ttl, ..self.entries.expired(entry.attr.ino, Attr { size, ..attr }) };
+        Ok((entry, self.routes.opened(&handle)))
+    }
+
+    pub fn create_unnamed(
+        &self,
+        call: &Call,
+        dir: Ino,
+        flags: OFlags,
+        mode: NewMode,
+    ) -> Result<(Entry, Opened)> {
+        let actor = self.client.actor(call)?;
+        let dir = self.names.read().resolve(dir)?;
+        let dir = self.locator.locate(&actor, dir)?;
+        let fd = self
+            .client
+            .ask(&actor, &dir, |_| create(&dir, None, source_flags(flags) | flags & OFlags::EXCL, mode))?;
+        let ino = self.names.write(Table::unnamed_ino);
+        let source = self.descriptors.track(id_of(ino), fd, &join(&dir.path, b"/"));
+        let attr = self.client.stat(&actor, &source, Freshness::AsShown)?;
+        let opener = Opener { id: call.id, user: actor.user, flags: flags - OFlags::TRUNC, reader: None };
+        let handle = self.writers.attach(ino, opener, source, Attr { nlink: 0, ..attr })?;
+        Ok((self.entries.expired(ino, attr), self.routes.opened(&handle)))
     }
 
     pub fn make(&self, call: &Call, name: &Name, node: &NewNode) -> Result<Entry> {
-        let (fetch, actor) = (self.fetch, self.fetch.actor(call)?);
-        let linked =
-            if let NewNode::Link(ino) = *node { Some((ino, fetch.names.read().resolve(ino)?)) } else { None };
-        // A new link would move its ctime.
-        linked.map_or(Ok(()), |(_, id)| fetch.refuse_if_frozen(id))?;
-        let (place, _gates) = (self.place(&actor, name)?, self.gates([linked.map(|(_, id)| id)]));
-        let target =
-            linked.map(|(_, id)| fetch.locate(&actor, id).map(|(target, _)| Arc::new(target))).transpose()?;
-        let before =
-            target.as_ref().map(|target| fetch.stat_file(&actor, target, Freshness::AsShown)).transpose()?;
-        if let Some(((ino, _), before)) = linked.zip(before) {
-            fetch.names.note_link(before.ino, fetch.names.shown_number(ino, &before));
-        }
-        let restamp = linked
-            .zip(target.clone())
-            .and_then(|((_, id), target)| fetch.open_files.before_restamp(&actor, id, target));
-        let (id, attr, ()) = self.add(&actor, &place, |source, dir| {
-            let target = target.as_ref().map(|target| &target.fd);
-            unless_done(
-                source.change(dir, Change::Make { name: place.name, node, target }),
-                call,
-                Errno::EXIST,
-            )?;
-            let made = rustix::fs::openat(
-                dir,
-                place.name,
-                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?;
-            Ok((source.stat(&made, Freshness::AsShown)?, ()))
-        })?;
-        if let Some((_, linked)) = linked {
-            fetch.write(|names| {
-                names.note_changed(linked, Some(attr.ino));
-                names.invalidate(linked);
-            });
-            self.restamp(&actor, linked, restamp);
-        }
+        let actor = self.client.actor(call)?;
+        let place = self.place(&actor, name)?;
+        let (id, attr) = match *node {
+            NewNode::Link(ino) => self.link(call, &actor, &place, ino)?,
+            _ => self.make_node(call, &actor, &place, node, None)?,
+        };
         self.entry(id, attr)
     }
 
-    fn restamp(&self, actor: &Actor, file: FileId, restamp: Option<Restamp>) {
-        restamp
-            .and_then(|restamp| self.fetch.open_files.restamp(actor, restamp))
-            .inspect(|copy| self.fetch.write_behind.save_row(file, copy));
+    fn make_node(
+        &self,
+        call: &Call,
+        actor: &Actor,
+        place: &Place,
+        node: &NewNode,
+        target: Option<&SourceFile>,
+    ) -> Result<(FileId, Attr)> {
+        let (id, attr, _) = self.add(actor, place, |source| {
+            unless_done(
+                source.change(&place.located, Change::Make { name: place.name, node, target }),
+                call,
+                Errno::EXIST,
+            )?;
+            rustix::fs::openat(
+                &place.located.fd,
+                place.name,
+                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        })?;
+        Ok((id, attr))
+    }
+
+    fn link(&self, call: &Call, actor: &Actor, place: &Place, ino: Ino) -> Result<(FileId, Attr)> {
+        let linked = id_of(ino);
+        // A new link would move a frozen file's ctime.
+        self.metadata.check_mutable(linked, None)?;
+        let _gate = self.gates.change(linked);
+        let target = self.attributes.source(actor, ino)?;
+        let before = self.client.stat(actor, &target, Freshness::AsShown)?;
+        self.names.note_link(before.ino, self.names.shown_number(ino, &before));
+        let restamp = self.renames.before_restamp(actor, linked, target.clone());
+        let (id, attr) = self.make_node(call, actor, place, &NewNode::Link(ino), Some(&target))?;
+        self.names.write(|names| {
+            names.note_changed(linked, Some(attr.ino));
+            names.invalidate(linked);
+        });
+        self.renames.restamp(actor, restamp);
+        Ok((id, attr))
     }
 
     /// Makes ready for the file that has this name to lose it.
-    fn let_go(&self, actor: &Actor, place: &Place) -> Option<Restamp> {
-        let (file, names) = (place.child?, self.fetch.names.read());
+    fn prepare_unlink(&self, actor: &Actor, place: &Place) -> Option<Restamp> {
+        let (file, names) = (place.child?, self.names.read());
         let (ino, attr, kind) = (names.ino(file), names.attr(file), names.kind(file));
         drop(names);
-        attr.inspect(|attr| self.lookups.removed.put(ino, Attr { nlink: 0, ..*attr }));
-        (kind == Some(Kind::File)).then(|| self.fetch.open_files.let_go(actor, file))?
+        if let Some(attr) = attr {
+            self.lookups.note_removal(ino, attr);
+        }
+        (kind == Some(Kind::File)).then(|| self.renames.prepare_unlink(actor, file))?
     }
 
     fn note_unlinked(&self, actor: &Actor, file: Option<FileId>, restamp: Option<Restamp>) {
-        let Some(file) = file else { return };
-        for inode in self.fetch.handles.inodes_of(file) {
-            let links = &mut inode.state.lock().attr.nlink;
-            *links = links.saturating_sub(1);
+        for inode in file.into_iter().flat_map(|file| self.handles.inodes_of(file)) {
+            inode.update_attr(|attr| attr.nlink = attr.nlink.saturating_sub(1));
         }
-        self.restamp(actor, file, restamp);
+        self.renames.restamp(actor, restamp);
     }
 
     pub fn remove(&self, call: &Call, name: &Name, is_dir: bool) -> Result<()> {
-        let actor = self.fetch.actor(call)?;
+        let actor = self.client.actor(call)?;
         let place = self.place(&actor, name)?;
-        let (_gates, restamp) = (self.gates([place.child]), self.let_go(&actor, &place));
-        let request = |source: &dyn Source, dir: &_| {
-            unless_done(source.change(dir, Change::Remove { name: place.name, is_dir }), call, Errno::NOENT)
+        let _gates = self.gates([place.child]);
+        let restamp = self.prepare_unlink(&actor, &place);
+        let request = |source: &dyn Source| {
+            unless_done(
+                source.change(&place.located, Change::Remove { name: place.name, is_dir }),
+                call,
+                Errno::NOENT,
+            )
         };
         let unlink =
             |names: &mut Table, ()| Ok(names.child(place.dir, place.name).inspect(|&id| names.unlink(id)));
@@ -219,47 +274,45 @@ impl Names {
     }
 
     fn holds_only_hidden_files(&self, actor: &Actor, place: &Place) -> bool {
-        let mut is_hidden = |name: &[u8], _| {
-            if HIDDEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
-                Ok(())
-            } else {
-                Err(Errno::NOTEMPTY)
-            }
-        };
+        let mut is_hidden =
+            |name: &[u8], _| match HIDDEN_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+                true => Ok(()),
+                false => Err(Errno::NOTEMPTY),
+            };
         let list = |source: &dyn Source, path: &[u8]| {
             source.list(&source.open(path, OFlags::RDONLY | OFlags::DIRECTORY)?, &mut is_hidden)
         };
-        matches!(self.fetch.on_path(actor, (place.dir, Some(place.name)), list), Ok((Ok(()), _)))
+        matches!(self.locator.on_path(actor, (place.dir, Some(place.name)), list), Ok((Ok(()), _)))
+    }
+
+    fn before_move(&self, actor: &Actor, file: Option<FileId>) -> Option<Restamp> {
+        let file = file.filter(|&file| self.renames.has_copies(file))?;
+        self.renames.before_restamp(actor, file, Arc::new(self.locator.locate(actor, file).ok()?))
     }
 
     pub fn rename(&self, call: &Call, from: &Name, to: &Name, flags: RenameFlags) -> Result<()> {
-        let (fetch, actor, exchanges) =
-            (self.fetch, self.fetch.actor(call)?, flags.contains(RenameFlags::EXCHANGE));
+        let (actor, exchanges) = (self.client.actor(call)?, flags.contains(RenameFlags::EXCHANGE));
         if call.resent && exchanges {
-            return Err(Errno::IO.into());
+            return Err(Error::because(Errno::IO, "a server that died may have exchanged the names already"));
         }
         let (from, to) = (self.place(&actor, from)?, self.place(&actor, to)?);
         let _gates = self.gates([from.child, to.child]);
-        let moved = [from.child, to.child.filter(|_| exchanges)].map(|file| {
-            let (located, _) =
-                fetch.locate(&actor, file.filter(|&file| fetch.open_files.has_copies(file))?).ok()?;
-            Some((file?, fetch.open_files.before_restamp(&actor, file?, Arc::new(located))))
-        });
-        let replaced = if exchanges { None } else { self.let_go(&actor, &to) };
-        let change = Change::Rename { name: from.name, to: (&to.located.fd, to.name), flags };
+        let moved = [from.child, to.child.filter(|_| exchanges)].map(|file| self.before_move(&actor, file));
+        let replaced = if exchanges { None } else { self.prepare_unlink(&actor, &to) };
+        let change = Change::Rename { name: from.name, to: (&to.located, to.name), flags };
         let request =
-            |source: &dyn Source, dir: &_| unless_done(source.change(dir, change), call, Errno::NOENT);
+            |source: &dyn Source| unless_done(source.change(&from.located, change), call, Errno::NOENT);
         let unlinked = self.change(&actor, &[&from, &to], request, |names, ()| {
             let is_dir =
                 |place: &Place| names.child(place.dir, place.name).is_some_and(|id| names.is_dir(id));
             if is_dir(&from) || is_dir(&to) {
                 let [from, to] =
                     [&from, &to].map(|place| join(&names.path(place.dir).unwrap_or_default(), place.name));
-                fetch.cache.store.index.rename_dir(&from, &to, exchanges);
+                self.directory.index().rename_dir(&from, &to, exchanges);
             }
             Ok(names.move_name((from.dir, from.name), (to.dir, to.name), exchanges, call.resent))
         })?;
-        moved.into_iter().flatten().for_each(|(file, restamp)| self.restamp(&actor, file, restamp));
+        moved.into_iter().for_each(|restamp| self.renames.restamp(&actor, restamp));
         self.note_unlinked(&actor, unlinked, replaced);
         Ok(())
     }

@@ -3,19 +3,25 @@
 //! The repeat begins with a lookup. That holds back changes to the file until the open has come, and gives a
 //! writer an inode that is not passed through.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use foreread_fuse_shim::{Call, Ino};
+use foreread_fuse_shim::{Call, Ino, Result};
 use foreread_predictor::FileId;
 
-use super::recent::Recent;
-use crate::handles::Pass;
-use crate::namespace::id_of;
+use crate::gates::{Gates, Pass};
+use crate::handles::Handles;
+use crate::namespace::{Namespace, id_of};
+use crate::parts::Parts;
+use crate::recent::Recent;
 
 /// The kernel repeats an open at once. This allows for a slow lookup in between.
 const RETRY_TIME: Duration = Duration::from_secs(2);
 
 pub struct Retries {
+    names: Arc<Namespace>,
+    handles: Arc<Handles>,
+    gates: Arc<Gates>,
     refusals: Recent<(u32, FileId), Refusal>,
     /// While a writer is on its way back, no file is newly passed through.
     refused_writer: Recent<(), ()>,
@@ -41,28 +47,47 @@ fn key(call: &Call, file: FileId) -> (u32, FileId) {
     (call.thread, if call.thread == 0 { file } else { FileId::ROOT })
 }
 
-impl Default for Retries {
-    fn default() -> Self {
-        Retries { refusals: Recent::new(RETRY_TIME), refused_writer: Recent::new(RETRY_TIME) }
-    }
-}
-
 impl Retries {
+    pub fn new(parts: &Parts) -> Retries {
+        Retries {
+            names: parts.names.clone(),
+            handles: parts.handles.clone(),
+            gates: parts.gates.clone(),
+            refusals: Recent::new(RETRY_TIME),
+            refused_writer: Recent::new(RETRY_TIME),
+        }
+    }
+
     pub fn note_refused(&self, call: &Call, ino: Ino, writes: bool) {
-        writes.then(|| self.refused_writer.put((), ()));
+        if writes {
+            self.refused_writer.put((), ());
+        }
         self.refusals.put(key(call, id_of(ino)), Refusal { ino, writes, reservation: None });
+        if self.handles.inode(ino).is_some() {
+            self.names.write(|names| names.new_incarnation(ino));
+        }
     }
 
     pub fn allows_passthrough(&self) -> bool {
         self.refused_writer.with(&(), |()| ()).is_none()
     }
 
-    /// If this lookup is part of a repeat, whether the open is to write.
-    pub fn pending(&self, call: &Call, file: FileId) -> Option<bool> {
-        self.refusals.with(&key(call, file), |refusal| refusal.writes)
+    /// Call it when a lookup has found `file`.
+    pub fn prepare_repeat(&self, call: &Call, file: FileId) -> Result<()> {
+        let Some(writes) = self.refusals.with(&key(call, file), |refusal| refusal.writes) else {
+            return Ok(());
+        };
+        call.may_wait()?;
+        self.hold(call, file, None);
+        self.hold(call, file, self.gates.reserve(file));
+        let ino = self.names.read().ino(file);
+        if writes && self.handles.inode(ino).is_some_and(|inode| inode.passed_copy().is_some()) {
+            self.names.write(|names| names.new_incarnation(ino));
+        }
+        Ok(())
     }
 
-    pub fn hold(&self, call: &Call, file: FileId, reservation: Option<Pass>) {
+    fn hold(&self, call: &Call, file: FileId, reservation: Option<Pass>) {
         self.refusals.with(&key(call, file), |refusal| refusal.reservation = reservation);
     }
 

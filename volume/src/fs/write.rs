@@ -1,124 +1,134 @@
-//! Handles that write. Everything goes straight to the source, and all who read the file read that too.
+//! Writes. Each goes straight to the source, and has its answer.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use foreread_fuse_shim::{Attr, Call, Errno, HandleId, Ino, Result};
+use foreread_fuse_shim::{Call, CopyRequest, Errno, Error, HandleId, Ino, Result};
 use foreread_predictor::FileId;
 use rustix::fs::OFlags;
 
-use crate::fetch::{Fetcher, only_truncates, source_flags};
-use crate::handles::{Handle, Opened, SourceFile, TO_EXECUTE};
-use crate::namespace::id_of;
-use crate::source::{Actor, Change, Freshness, Traffic, open_regular};
+use crate::coherence::Coherence;
+use crate::handles::{Descriptors, Handle, Handles};
+use crate::locator::Locator;
+use crate::namespace::Namespace;
+use crate::parts::Parts;
+use crate::source::{Actor, Change, Client, Freshness, open_regular};
 
-#[derive(Clone, Copy)]
-pub struct Writes(pub Fetcher);
+/// A longer copy is cut short, so that a signal can end it between two parts.
+const MAX_COPY: u64 = 256 << 20;
+
+pub struct Writes {
+    names: Arc<Namespace>,
+    locator: Arc<Locator>,
+    client: Arc<Client>,
+    handles: Arc<Handles>,
+    descriptors: Arc<Descriptors>,
+    coherence: Arc<Coherence>,
+}
 
 impl Writes {
-    pub fn open(self, ino: Ino, handle: Handle, is_last_try: bool) -> Result<()> {
-        let (fetch, file) = (self.0, id_of(ino));
-        // The kernel refuses a program's writers itself, but this kind only once the file has been emptied.
-        let only_truncates = only_truncates(handle.flags);
-        let is_running = || {
-            fetch
-                .handles
-                .inode(ino)
-                .is_some_and(|inode| inode.handles().iter().any(|other| other.flags.contains(TO_EXECUTE)))
-        };
-        let is_passed_through = || fetch.handles.inode(ino).is_some_and(|inode| inode.backing.is_some());
-        if is_passed_through() || (only_truncates && is_running()) {
-            fetch.handles.await_release(file, |_| true);
+    pub fn new(parts: &Parts) -> Writes {
+        Writes {
+            names: parts.names.clone(),
+            locator: parts.locator.clone(),
+            client: parts.client.clone(),
+            handles: parts.handles.clone(),
+            descriptors: parts.descriptors.clone(),
+            coherence: parts.coherence.clone(),
         }
-        if only_truncates && is_running() {
-            return Err(Errno::TXTBSY.into());
-        }
-        let (source, attr, _) = fetch.open_source(&handle.actor(), file, source_flags(handle.flags))?;
-        if !is_last_try {
-            // If another file has taken the name, the handle belongs on that one's inode.
-            fetch.names.read().resolve(ino)?;
-        }
-        self.attach(ino, &Arc::new(handle), source, attr)
     }
 
-    /// ESTALE if the handle cannot join the inode's others.
-    pub fn attach(self, ino: Ino, handle: &Arc<Handle>, source: Arc<SourceFile>, attr: Attr) -> Result<()> {
-        let fetch = self.0;
-        *handle.source.lock() = Some(source.clone());
-        let mut opened = Opened { attr, object: None, backing: None, is_last_try: false };
-        fetch.handles.attach(ino, handle, &mut opened, || false).map_err(|_| Errno::STALE)?;
-        if attr.mode & 0o600 != 0o600 {
-            fetch.open_files.stash_writer(handle, &source);
-        }
-        fetch.open_files.uncache_readers(&handle.actor(), &attr);
-        // A file that was just made may be one that its maker may not truncate.
-        if handle.flags.contains(OFlags::TRUNC) && (attr.size > 0 || !handle.flags.contains(OFlags::CREATE)) {
-            self.change(handle.id, Change::Resize(0))
-                .inspect_err(|_| drop(fetch.handles.detach(handle.id)))?;
-        }
-        Ok(())
-    }
-
-    pub fn change(self, id: HandleId, change: Change) -> Result<usize> {
-        let (fetch, (handle, inode)) = (self.0, self.0.handles.get(id)?);
-        let (source, origin) = (fetch.open_files.handle_source(&handle, &inode)?, &inode.origin);
-        let written = fetch.open_files.change(
+    pub fn change(&self, handle: &Handle, change: Change) -> Result<usize> {
+        let (inode, source) = (&handle.inode, self.descriptors.of(handle)?);
+        let written = self.coherence.change(
             &handle.actor(),
-            (origin.file, origin.source_ino),
-            Some(&inode),
+            (inode.file, inode.source_ino),
+            Some(inode),
             &source,
             change,
         )?;
         // A listing gives the kernel this size, and must not cut a mapping short with it.
-        let size = &mut inode.state.lock().attr.size;
-        *size = match change {
-            Change::Write { offset, .. } => (*size).max(offset + written as u64),
-            Change::Resize(size) => size,
-            _ => *size,
-        };
+        inode.update_attr(|attr| match change {
+            Change::Write { offset, .. } | Change::Copy { offset, .. } => {
+                attr.size = attr.size.max(offset + written as u64)
+            }
+            Change::Resize(size) => attr.size = size,
+            _ => {}
+        });
         Ok(written)
     }
 
-    /// `truncate`, which comes with no handle. Hold the file's gate.
-    pub fn resize(self, actor: &Actor, file: FileId, size: u64) -> Result<()> {
-        let (source, attr, _) = self.0.open_source(actor, file, OFlags::WRONLY)?;
-        self.0.open_files.uncache_readers(actor, &attr);
-        self.0.open_files.change(actor, (file, attr.ino), None, &source, Change::Resize(size)).map(drop)
+    pub fn change_by_id(&self, id: HandleId, change: Change) -> Result<usize> {
+        self.change(&*self.handles.get(id)?, change)
     }
 
-    pub fn write(self, call: &Call, id: HandleId, offset: u64, data: &[u8], append: bool) -> Result<u32> {
+    /// `truncate`, which comes with no handle. Hold the file's gate.
+    pub fn resize(&self, actor: &Actor, file: FileId, size: u64) -> Result<()> {
+        let opened = self.locator.open(actor, file, OFlags::WRONLY)?;
+        self.coherence.prepare_write(actor, &opened.attr);
+        self.coherence
+            .change(actor, (file, opened.attr.ino), None, &opened.file, Change::Resize(size))
+            .map(drop)
+    }
+
+    pub fn write(&self, call: &Call, id: HandleId, offset: u64, data: &[u8], append: bool) -> Result<u32> {
+        let handle = self.handles.get(id)?;
         if append && call.resent {
-            // The server that died may have appended it already. Only an unchanged size proves that it did not.
-            let (handle, inode) = self.0.handles.get(id)?;
-            let source = self.0.open_files.handle_source(&handle, &inode)?;
-            if self.0.stat_file(&handle.actor(), &source, Freshness::AsShown)?.size != offset {
-                return Err(Errno::IO.into());
+            // Only an unchanged size proves that it did not.
+            let source = self.descriptors.of(&handle)?;
+            if self.client.stat(&handle.actor(), &source, Freshness::AsShown)?.size != offset {
+                return Err(Error::because(Errno::IO, "a server that died may have appended this already"));
             }
         }
-        Ok(self.change(id, Change::Write { offset, data, append })? as u32)
+        handle.inode.note_pages();
+        Ok(self.change(&handle, Change::Write { offset, data, append })? as u32)
     }
 
-    pub fn flush(self, call: &Call, id: HandleId) -> Result<()> {
-        let Ok((handle, _)) = self.0.handles.get(id) else { return Ok(()) };
-        handle.is_flushed.store(true, Relaxed);
-        if handle.source.lock().is_none() {
+    /// On ENOTSUP, the kernel reads and writes the bytes instead.
+    pub fn copy(
+        &self,
+        CopyRequest { from: (from, from_offset), to: (to, offset), len }: CopyRequest,
+    ) -> Result<u32> {
+        let from = self.handles.get(from)?;
+        if self.client.throttle().is_limited() || self.names.read().is_fixed(from.inode.file) {
+            return Err(Error::because(
+                Errno::NOTSUP,
+                "the bytes must be counted against a limit, or held to a frozen view",
+            ));
+        }
+        let source = self
+            .descriptors
+            .of(&from)
+            .map_err(|_| Error::because(Errno::NOTSUP, "only the cache has the file"))?;
+        Ok(self
+            .change_by_id(to, Change::Copy { from: (&source, from_offset), offset, len: len.min(MAX_COPY) })?
+            as u32)
+    }
+
+    pub fn flush(&self, call: &Call, id: HandleId) -> Result<()> {
+        let Ok(handle) = self.handles.get(id) else { return Ok(()) };
+        handle.note_flush();
+        if !handle.writes() {
             return Ok(());
         }
         call.may_wait()?;
-        self.change(id, Change::Flush).map(drop)
+        self.change(&handle, Change::Flush)?;
+        if handle.inode.is_passed_to_source() {
+            self.coherence.revalidate(&handle.actor(), &handle.inode, Freshness::AsShown);
+        }
+        Ok(())
     }
 
-    pub fn sync(self, call: &Call, ino: Ino, id: HandleId, data_only: bool) -> Result<()> {
-        let (fetch, sync) = (self.0, Change::Sync { data_only });
-        if fetch.handles.get(id).is_ok_and(|(_, inode)| inode.reading().is_none()) {
-            return self.change(id, sync).map(drop);
+    pub fn sync(&self, call: &Call, ino: Ino, id: HandleId, data_only: bool) -> Result<()> {
+        let sync = Change::Sync { data_only };
+        if let Some(handle) = self.handles.get(id).ok().filter(|handle| handle.inode.content().is_none()) {
+            return self.change(&handle, sync).map(drop);
         }
         // A directory, or a file that was written through a handle that is closed by now.
-        let Ok(node) = fetch.names.read().resolve(ino) else { return Ok(()) };
-        let actor = fetch.actor(call)?;
-        let (file, _) = fetch.on_node(&actor, node, |source, path| {
-            Ok(SourceFile::untracked(open_regular(|flags| source.open(path, flags), OFlags::RDONLY)?, path))
+        let Ok(node) = self.names.read().resolve(ino) else { return Ok(()) };
+        let actor = self.client.actor(call)?;
+        let (file, _) = self.locator.on_node(&actor, node, |source, path| {
+            open_regular(|flags| source.open(path, flags), OFlags::RDONLY)
         })?;
-        fetch.on_file(&actor, &file, Traffic::Operation, |source, fd| source.change(fd, sync)).map(drop)
+        self.client.change(&actor, &file, sync).map(drop)
     }
 }

@@ -1,210 +1,189 @@
-//! Descriptors of files that are being read. Any may be closed at any time and is then opened again, so the
-//! number of open files is not bound by `ulimit -n`.
+//! Each handle's descriptor on the source. A reader's may be closed at any time and is then opened again, so the number
+//! of open files is not bound by `ulimit -n`.
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 
-use foreread_fuse_shim::{Ino, Pool};
+use foreread_fuse_shim::{Errno, Error, HandleId, Pool, Result};
 use foreread_predictor::FileId;
 use parking_lot::Mutex;
-use rustix::io::Result;
-use rustix::process::{Resource, getrlimit};
+use rustix::fs::{Mode, OFlags};
 
 use super::fd_store::{FdStore, Key};
-use super::gates::{Gates, Pass};
-use crate::lock_times::timed;
+use super::{Handle, Inode};
+use crate::gates::Gates;
+use crate::locator::{Locator, is_stale};
 use crate::lru::{LruCache, bounded};
+use crate::namespace::Namespace;
+use crate::source::{Actor, Client, SourceFile, descriptor_share};
 
-const MAX_SHARE: u64 = 4096;
 const MAX_CLOSERS: usize = 64;
-
-/// What a descriptor in the [`FdStore`] is for.
-#[derive(Clone, Copy)]
-pub enum Use {
-    Readers,
-    Writer,
-    Flock,
-    RecordLock,
-}
-
-impl Use {
-    pub fn from_key(word: u64) -> Use {
-        [Use::Readers, Use::Writer, Use::Flock, Use::RecordLock][word as usize % 4]
-    }
-}
-
-/// What one use may take of the process's descriptors.
-pub fn descriptor_share() -> usize {
-    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 5).clamp(4, MAX_SHARE) as usize
-}
-
-/// A file that is open on the source.
-pub struct SourceFile {
-    pub fd: OwnedFd,
-    /// Where it was opened, for the limits on directories.
-    pub path: Vec<u8>,
-    _pass: Option<Pass>,
-}
+/// O_APPEND is given with each write instead, and O_DIRECT would need aligned buffers.
+const FLAGS_FOR_SOURCE: OFlags =
+    OFlags::ACCMODE.union(OFlags::SYNC).union(OFlags::DSYNC).union(OFlags::NOATIME);
 
 pub struct Descriptors {
-    pub gates: Gates,
-    pub store: FdStore,
-    next_key: AtomicU64,
-    sources: Mutex<LruCache<u64, Arc<SourceFile>>>,
-    copies: Mutex<LruCache<(u64, u64), Arc<File>>>,
+    names: Arc<Namespace>,
+    locator: Arc<Locator>,
+    client: Arc<Client>,
+    gates: Arc<Gates>,
+    store: Arc<FdStore>,
+    of_readers: Mutex<LruCache<HandleId, Arc<SourceFile>>>,
     /// Closing a file on NFS 4 costs a round trip.
     closer: Pool,
 }
 
-/// The way to one file on the source, for all who read it through one inode or one prefetch.
-pub struct Origin {
-    pub file: FileId,
-    pub source_ino: u64,
-    pub key: u64,
-    stash_key: Key,
-    descriptors: Arc<Descriptors>,
-    /// These spare the many opens that use no descriptor a look at the tables.
-    has_source: AtomicBool,
-    is_stashed: AtomicBool,
-    copy_key: AtomicU64,
-    is_closed: AtomicBool,
+pub fn only_truncates(flags: OFlags) -> bool {
+    flags & (OFlags::ACCMODE | OFlags::TRUNC) == OFlags::TRUNC
 }
 
-impl SourceFile {
-    /// For a descriptor that is closed at once, or that has not opened its file.
-    pub fn untracked(fd: OwnedFd, path: &[u8]) -> SourceFile {
-        SourceFile { fd, path: path.into(), _pass: None }
-    }
+/// The flags with which a handle's file is opened on the source. It is emptied only once its readers know.
+pub fn source_flags(flags: OFlags) -> OFlags {
+    flags & FLAGS_FOR_SOURCE | if only_truncates(flags) { OFlags::RDWR } else { OFlags::empty() }
 }
 
 impl Descriptors {
-    pub fn new(store: FdStore) -> Descriptors {
+    pub fn new(
+        names: Arc<Namespace>,
+        locator: Arc<Locator>,
+        client: Arc<Client>,
+        gates: Arc<Gates>,
+        store: Arc<FdStore>,
+    ) -> Descriptors {
+        let of_readers = Mutex::new(bounded(descriptor_share()));
         Descriptors {
-            gates: Gates::default(),
+            names,
+            locator,
+            client,
+            gates,
             store,
-            next_key: 0.into(),
-            sources: Mutex::new(bounded(descriptor_share())),
-            copies: Mutex::new(bounded(descriptor_share() / 2)),
+            of_readers,
             closer: Pool::new("close", MAX_CLOSERS),
         }
     }
 
-    pub fn track(&self, file: FileId, fd: OwnedFd, path: Vec<u8>) -> Arc<SourceFile> {
-        Arc::new(SourceFile { fd, path, _pass: self.gates.descriptor(file) })
+    /// Makes an unlink of `file` wait until this descriptor is closed.
+    pub fn track(&self, file: FileId, fd: OwnedFd, path: &[u8]) -> Arc<SourceFile> {
+        SourceFile::new(fd, path).holding(self.gates.descriptor(file))
     }
 
-    /// As `track`, from before the file is opened.
-    pub fn open(
-        &self,
-        file: FileId,
-        path: &[u8],
-        open: impl FnOnce() -> Result<OwnedFd>,
-    ) -> Result<Arc<SourceFile>> {
-        let _pass = self.gates.descriptor(file);
-        Ok(Arc::new(SourceFile { fd: open()?, path: path.into(), _pass }))
-    }
-
-    /// Lets go of the file on another thread.
-    pub fn close(&self, source: Option<Arc<SourceFile>>) {
-        source.map(|source| self.closer.spawn(move || drop(source)));
-    }
-
-    /// Takes a descriptor out of the store on another thread.
-    pub fn unstash(self: &Arc<Self>, file: FileId, key: Key) {
-        let (descriptors, pass) = (self.clone(), self.gates.descriptor(file));
-        self.closer.spawn(move || drop((descriptors.store.remove(key), pass)));
-    }
-
-    /// `ino` is 0 for a prefetch.
-    pub fn origin(self: &Arc<Self>, file: FileId, ino: Ino, source_ino: u64) -> Arc<Origin> {
-        let (key, stash_key) = (self.next_key.fetch_add(1, SeqCst), [ino, Use::Readers as u64, source_ino]);
-        let (has_source, is_stashed, copy_key, is_closed) = Default::default();
-        let descriptors = self.clone();
-        Arc::new(Origin {
-            file,
-            source_ino,
-            key,
-            stash_key,
-            descriptors,
-            has_source,
-            is_stashed,
-            copy_key,
-            is_closed,
-        })
-    }
-}
-
-impl Origin {
-    /// The file's descriptor, if it need not be opened by name. This may wait.
-    pub fn source(&self) -> Option<Arc<SourceFile>> {
-        let kept = self.descriptors.sources.lock().get(&self.key).cloned();
-        kept.or_else(|| {
-            let fd = self.is_stashed.load(SeqCst).then(|| self.descriptors.store.get(self.stash_key))??;
-            Some(self.descriptors.track(self.file, fd, Vec::new()))
-                .inspect(|source| self.keep(source.clone()))
-        })
-    }
-
-    pub fn keep(&self, source: Arc<SourceFile>) {
-        self.has_source.store(true, SeqCst);
-        let displaced = self.descriptors.sources.lock().push(self.key, source);
-        self.descriptors.close(displaced.map(|(_, source)| source));
-        if self.is_closed() {
-            self.drop_source();
+    pub fn keep(&self, handle: &Handle, source: Arc<SourceFile>) {
+        if handle.writes() {
+            *handle.writer.lock() = Some(source);
+        } else {
+            handle.has_descriptor.store(true, SeqCst);
+            let displaced = self.of_readers.lock().push(handle.id, source);
+            self.close_soon(displaced.map(|(_, source)| source));
+        }
+        if handle.is_closed() {
+            self.close(handle);
         }
     }
 
-    pub fn drop_source(&self) {
-        let source = self.has_source.load(SeqCst).then(|| self.descriptors.sources.lock().pop(&self.key));
-        self.descriptors.close(source.flatten());
-    }
-
-    /// The file is about to lose its name, so its descriptor must last. With none, an earlier server stashed it.
-    pub fn stash(&self, source: Option<&SourceFile>) {
-        source.inspect(|source| self.descriptors.store.stash(self.stash_key, &source.fd));
-        self.is_stashed.store(true, SeqCst);
-        if self.is_closed() {
-            self.close();
+    fn close_soon(&self, source: Option<Arc<SourceFile>>) {
+        if let Some(source) = source {
+            self.closer.spawn(move || drop(source));
         }
     }
 
-    /// The descriptor of the copy on the cache disk that has this key.
-    pub fn copy(&self, key: u64, open: impl FnOnce() -> Option<File>) -> Option<Arc<File>> {
-        let copies = || timed("descriptors", self.descriptors.copies.lock());
-        let kept = copies().get(&(self.key, key)).cloned();
-        kept.or_else(|| {
-            let file = Arc::new(open()?);
-            self.drop_copy(key);
-            let _displaced = copies().push((self.key, key), file.clone());
-            Some(file)
-        })
-    }
-
-    fn drop_copy(&self, next_key: u64) {
-        let key = self.copy_key.swap(next_key, SeqCst);
-        let _copy =
-            (key != 0).then(|| timed("descriptors", self.descriptors.copies.lock()).pop(&(self.key, key)));
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.is_closed.load(SeqCst)
-    }
-
-    /// Lets go of the source now. Read-ahead that has not begun is left out.
-    pub fn close(&self) {
-        self.is_closed.store(true, SeqCst);
-        self.drop_source();
-        self.drop_copy(0);
-        if self.is_stashed.swap(false, SeqCst) {
-            self.descriptors.unstash(self.file, self.stash_key);
+    /// It never waits.
+    pub fn close(&self, handle: &Handle) {
+        self.close_soon(handle.writer.lock().take());
+        if handle.has_descriptor.swap(false, SeqCst) {
+            let source = self.of_readers.lock().pop(&handle.id);
+            self.close_soon(source);
+        }
+        if handle.is_stashed.swap(false, SeqCst) {
+            let (store, key, pass) =
+                (self.store.clone(), Key::Handle(handle.id), self.gates.descriptor(handle.inode.file));
+            self.closer.spawn(move || store.remove(key, pass));
         }
     }
-}
 
-impl Drop for Origin {
-    fn drop(&mut self) {
-        self.close();
+    /// Keeps the descriptor where it outlasts the server and a shortage, as the file could not be opened again.
+    pub fn stash(&self, handle: &Handle, source: &SourceFile) {
+        self.store.stash(Key::Handle(handle.id), &source.fd);
+        handle.is_stashed.store(true, SeqCst);
+        if handle.is_closed() {
+            self.close(handle);
+        }
+    }
+
+    /// The handle has outlived a server, which may have stashed its descriptor.
+    pub fn inherit(&self, handle: &Handle) {
+        handle.is_stashed.store(self.store.contains(Key::Handle(handle.id)), SeqCst);
+    }
+
+    /// The handle's descriptor, if the file need not be opened by name. This may wait.
+    pub fn at_hand(&self, handle: &Handle) -> Option<Arc<SourceFile>> {
+        let kept = match handle.writes() {
+            true => handle.writer.lock().clone(),
+            false => self.of_readers.lock().get(&handle.id).cloned(),
+        };
+        if kept.is_some() || !handle.is_stashed.load(SeqCst) {
+            return kept;
+        }
+        let source = self.track(handle.inode.file, self.store.get(Key::Handle(handle.id))?, b"");
+        self.keep(handle, source.clone());
+        Some(source)
+    }
+
+    /// The descriptor that this handle's reads and writes go to.
+    pub fn of(&self, handle: &Handle) -> Result<Arc<SourceFile>> {
+        // Threads that find none share one open.
+        let _turn = handle.opening.lock();
+        if let Some(source) = self.at_hand(handle) {
+            return Ok(source);
+        }
+        if handle.is_closed() {
+            return Err(Errno::BADF.into());
+        }
+        match self.open_named(&handle.actor(), &handle.inode, source_flags(handle.flags)) {
+            Ok(source) => {
+                self.keep(handle, source.clone());
+                Ok(source)
+            }
+            // The mount may have removed the name just now, and has then kept a descriptor.
+            Err(error) => self.at_hand(handle).ok_or(error),
+        }
+    }
+
+    /// A descriptor that one of the inode's handles has.
+    pub fn any_at_hand(&self, inode: &Inode) -> Option<Arc<SourceFile>> {
+        inode.handles().iter().find_map(|handle| self.at_hand(handle))
+    }
+
+    pub fn any_of(&self, inode: &Inode) -> Result<Arc<SourceFile>> {
+        match (self.any_at_hand(inode), inode.handles().first()) {
+            (Some(source), _) => Ok(source),
+            (None, Some(handle)) => self.of(handle),
+            (None, None) => Err(Error::because(Errno::STALE, "the file has just been closed")),
+        }
+    }
+
+    fn open_named(&self, actor: &Actor, inode: &Inode, flags: OFlags) -> Result<Arc<SourceFile>> {
+        let opened = self.locator.open(actor, inode.file, flags)?;
+        match opened.attr.ino == inode.source_ino {
+            true => Ok(opened.file),
+            false => {
+                Err(Error::because(Errno::STALE, "another file has taken the name of the one that is open"))
+            }
+        }
+    }
+
+    /// A further descriptor of an open file, with or without a name. The source checks the actor's rights.
+    pub fn reopen(&self, actor: &Actor, inode: &Inode, flags: OFlags) -> Result<Arc<SourceFile>> {
+        if self.names.read().resolve(inode.ino).is_ok() {
+            match self.open_named(actor, inode, flags) {
+                Err(error) if is_stale(&error) => {}
+                opened => return opened,
+            }
+        }
+        let open = self.any_of(inode)?;
+        let fd = self.client.ask(actor, &open, |_| {
+            rustix::fs::open(open.proc_path(), flags | OFlags::CLOEXEC, Mode::empty())
+        })?;
+        Ok(self.track(inode.file, fd, &open.path))
     }
 }

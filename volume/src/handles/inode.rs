@@ -1,172 +1,248 @@
-//! An inode that is open in the kernel, and its handles.
+//! An inode that is open in the kernel. Its handles share the kernel's page cache and its passthrough file, so they share
+//! one mode.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-use foreread_fuse_shim::{Attr, BackingId, HandleId, Ino};
-use foreread_predictor::Reader;
-use parking_lot::Mutex;
-use rustix::fs::OFlags;
+use foreread_fuse_shim::{Attr, BackingId, Ino, Kernel};
+use foreread_predictor::FileId;
+use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::descriptors::{Origin, SourceFile};
-use super::streams::Streams;
-use crate::cache::{DiskCopy, Object};
-use crate::source::{Actor, User};
-use crate::version::Version;
+use super::{Handle, Opener};
+use crate::namespace::id_of;
+use crate::store::Content;
+use crate::version::{Version, has_same_bytes};
 
-/// The kernel's mark on the open of a program that is to be run.
-pub const TO_EXECUTE: OFlags = OFlags::from_bits_retain(0x20);
+enum Mode {
+    /// Each read and write is one of the source.
+    Source,
+    /// Reads come from this content, and from the source where it has gaps. Only readers have the file open.
+    Cached(Arc<Content>),
+    /// The kernel reads this content's copy by itself. If the file changes, the copy is made to follow it.
+    PassedToCopy(Arc<Content>, Backing),
+    /// The kernel reads and writes the source's own file by itself. Its growth has been counted up to this size.
+    PassedToSource(Backing, u64),
+}
+
+/// A file that the kernel may use by itself, until this is dropped.
+pub struct Backing {
+    id: BackingId,
+    kernel: Arc<Kernel>,
+}
+
+/// What an open has found, for the inode to read from. With neither part, that is the source.
+#[derive(Default)]
+pub struct Offer {
+    pub content: Option<Arc<Content>>,
+    /// Of the content's copy, or with no content of the source's file. Only an inode's first handle can use it.
+    pub backing: Option<Backing>,
+}
 
 pub struct Inode {
     pub ino: Ino,
-    pub origin: Arc<Origin>,
-    /// The copy that the kernel reads by itself, for as long as any handle is open.
-    pub backing: Option<Backing>,
-    /// A write through a sibling has outdated the kernel's pages.
-    pub has_stale_pages: AtomicBool,
-    /// The version at which a lock last had the pages dropped. It is held while they are dropped.
-    pub pages_dropped_at: Mutex<Option<Version>>,
+    pub file: FileId,
+    pub source_ino: u64,
     /// It is never held during I/O.
-    pub state: Mutex<InodeState>,
+    state: Mutex<State>,
+    /// The kernel may have pages of it.
+    has_pages: AtomicBool,
+    /// The kernel has read pages of it, as it does for a mapping.
+    is_mapped: AtomicBool,
+    /// The version at which the kernel's pages were last dropped. It is held while they are dropped or added to.
+    pages: Mutex<Option<Version>>,
 }
 
-pub struct InodeState {
-    /// What `fstat` shows once the name has gone to another version.
-    pub attr: Attr,
-    /// The version that every handle reads. With none, the inode is *uncached*: they read what the source holds.
-    pub reading: Option<Arc<Reading>>,
-    /// Another machine is changing the file, so it stays uncached until it is closed.
-    pub is_volatile: bool,
-    /// The kernel has been told to forget the attributes, and is given none to keep while the inode is uncached.
-    pub has_expired: bool,
-    pub handles: SmallVec<[Arc<Handle>; 1]>,
+struct State {
+    mode: Mode,
+    /// The latest that the source has shown.
+    attr: Attr,
+    shown_at: Option<Instant>,
+    /// Once this is false, the kernel asks for the attributes at each use.
+    kernel_keeps_attr: bool,
+    handles: SmallVec<[Weak<Handle>; 1]>,
 }
 
-pub struct Backing {
-    pub id: BackingId,
-    pub object: Arc<Object>,
-    /// The version that the copy's file holds, which moves once the inode is uncached.
-    pub mirrored: Mutex<Version>,
+impl Backing {
+    pub fn open(kernel: &Arc<Kernel>, file: impl AsFd) -> Option<Backing> {
+        let id =
+            kernel.open_backing(file).inspect_err(|error| tracing::debug!(%error, "no passthrough")).ok()?;
+        Some(Backing::inherit(kernel, id))
+    }
+
+    pub fn inherit(kernel: &Arc<Kernel>, id: BackingId) -> Backing {
+        Backing { id, kernel: kernel.clone() }
+    }
 }
 
-/// One version of a file, while someone reads it.
-pub struct Reading {
-    pub object: Arc<Object>,
-    pub origin: Arc<Origin>,
-    pub streams: Mutex<Streams>,
-}
-
-pub struct Handle {
-    pub id: HandleId,
-    pub user: Arc<User>,
-    pub flags: OFlags,
-    /// Set where the predictor was told of the open, and so must hear of the close.
-    pub reader: Option<Reader>,
-    /// A writer has a descriptor of its own; after a restart, only once it is used.
-    pub source: Mutex<Option<Arc<SourceFile>>>,
-    pub is_stashed: AtomicBool,
-    /// A descriptor of it has been closed, so its release may be on the way.
-    pub is_flushed: AtomicBool,
-    pub waited_micros: AtomicU64,
-    pub bytes_read: AtomicU64,
-    /// Reads that began past all that had been read.
-    pub skips: AtomicU64,
-    furthest: AtomicU64,
-}
-
-impl Reading {
-    pub fn new(object: Arc<Object>, origin: Arc<Origin>) -> Arc<Reading> {
-        Arc::new(Reading { object, origin, streams: Mutex::default() })
+impl Drop for Backing {
+    fn drop(&mut self) {
+        self.kernel.close_backing(self.id);
     }
 }
 
 impl Inode {
-    pub fn reading(&self) -> Option<Arc<Reading>> {
-        self.state.lock().reading.clone()
-    }
-
-    pub fn handles(&self) -> SmallVec<[Arc<Handle>; 1]> {
-        self.state.lock().handles.clone()
-    }
-
-    /// Whether these attributes describe the bytes that the handles read.
-    pub fn can_show(&self, attr: &Attr) -> bool {
-        let state = self.state.lock();
-        let shows =
-            |version: Version| state.reading.is_none() || version.has_same_content(&Version::of(attr));
-        self.origin.source_ino == attr.ino && shows(Version::of(&state.attr))
-    }
-
-    /// Whether a user who may read the file with `attr` may also read what the handles do.
-    pub(super) fn may_show(&self, user: &User, attr: &Attr) -> bool {
-        self.can_show(attr) || self.reading().is_none_or(|old| old.object.allows(user, old.object.version()))
-    }
-
-    /// Whether a new handle of the same file can join. It found `attr`, and wants `object`, or else the source.
-    pub(super) fn admit(&self, attr: Attr, object: Option<&Arc<Object>>) -> bool {
-        let mut state = self.state.lock();
-        let read = |object: &Arc<Object>| Some(Reading::new(object.clone(), self.origin.clone()));
-        let reading = match (&state.reading, object, &self.backing) {
-            // A writer's shared mapping would store to the copy alone, and nothing would reach the source.
-            (_, None, Some(_)) | (None, _, Some(_)) => return false,
-            (Some(_), None, None) if Version::of(&state.attr).has_same_content(&Version::of(&attr)) => None,
-            (Some(_), None, None) => return false,
-            (None, Some(new), None) if !state.is_volatile => read(new),
-            (None, _, None) => None,
-            (Some(old), Some(new), backing) => {
-                let is_same = old.object.is_settled && old.object.version() == new.version();
-                match backing {
-                    _ if old.object.key != new.key && !is_same => return false,
-                    Some(backing) if backing.object.disk_copy().is_none_or(DiskCopy::is_lost) => {
-                        return false;
-                    }
-                    // The others' copy has been evicted, or never was kept.
-                    None if old.object.key != new.key && new.is_kept() => read(new),
-                    _ => Some(old.clone()),
-                }
-            }
+    pub(super) fn new(ino: Ino, attr: Attr, offer: Offer) -> Inode {
+        let mode = match (offer.content, offer.backing) {
+            (None, None) => Mode::Source,
+            (Some(content), None) => Mode::Cached(content),
+            (Some(content), Some(backing)) => Mode::PassedToCopy(content, backing),
+            (None, Some(backing)) => Mode::PassedToSource(backing, attr.size),
         };
-        state.has_expired &= reading.is_none();
-        (state.attr, state.reading) = (attr, reading);
-        true
-    }
-}
-
-impl Handle {
-    pub fn new(id: HandleId, user: Arc<User>, flags: OFlags) -> Handle {
-        let (source, is_stashed, is_flushed, waited_micros, bytes_read, skips, furthest) = Default::default();
-        Handle {
-            id,
-            user,
-            flags,
-            reader: None,
-            source,
-            is_stashed,
-            is_flushed,
-            waited_micros,
-            bytes_read,
-            skips,
-            furthest,
+        let state = State {
+            mode,
+            attr,
+            shown_at: Some(Instant::now()),
+            kernel_keeps_attr: true,
+            handles: SmallVec::new(),
+        };
+        Inode {
+            ino,
+            file: id_of(ino),
+            source_ino: attr.ino,
+            state: Mutex::new(state),
+            has_pages: false.into(),
+            is_mapped: false.into(),
+            pages: Mutex::default(),
         }
     }
 
-    pub fn actor(&self) -> Actor {
-        Actor::waiting(self.user.clone())
+    /// Whether a further handle, which has found `content`, can share the mode.
+    pub(super) fn admits(&self, opener: &Opener, content: Option<&Content>, is_last_try: bool) -> bool {
+        let Mode::PassedToCopy(passed, _) = &self.state.lock().mode else { return true };
+        let is_same =
+            content.is_some_and(|content| content.version() == passed.version()) && !passed.disk.is_lost();
+        // A writer's shared mapping would store to the copy alone, and nothing would reach the source.
+        !opener.writes() && (is_same || is_last_try)
     }
 
-    pub fn writes(&self) -> bool {
-        self.flags.intersects(OFlags::WRONLY | OFlags::RDWR | OFlags::TRUNC | OFlags::CREATE)
+    pub(super) fn add_handle(&self, handle: &Arc<Handle>) {
+        self.state.lock().handles.push(Arc::downgrade(handle));
     }
 
-    pub fn note_read(&self, offset: u64, bytes: u64) {
-        let before = self.furthest.fetch_max(offset.saturating_add(bytes), Relaxed);
-        self.bytes_read.fetch_add(bytes, Relaxed);
-        self.skips.fetch_add((bytes > 0 && offset > before).into(), Relaxed);
+    /// Returns whether that was the last.
+    pub(super) fn remove_handle(&self, handle: &Handle) -> bool {
+        let handles = &mut self.state.lock().handles;
+        handles.retain(|other| !std::ptr::eq(other.as_ptr(), handle));
+        handles.is_empty()
     }
 
-    pub fn note_wait(&self, since: Instant) {
-        self.waited_micros.fetch_add(since.elapsed().as_micros() as u64, Relaxed);
+    pub fn handles(&self) -> SmallVec<[Arc<Handle>; 1]> {
+        self.state.lock().handles.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn has_writer(&self) -> bool {
+        self.handles().iter().any(|handle| handle.writes())
+    }
+
+    /// What its reads come from, unless that is the source alone.
+    pub fn content(&self) -> Option<Arc<Content>> {
+        match &self.state.lock().mode {
+            Mode::Cached(content) | Mode::PassedToCopy(content, _) if !content.is_outdated() => {
+                Some(content.clone())
+            }
+            _ => None,
+        }
+    }
+
+    /// The content whose copy the kernel reads, outdated or not.
+    pub fn passed_copy(&self) -> Option<Arc<Content>> {
+        let Mode::PassedToCopy(content, _) = &self.state.lock().mode else { return None };
+        Some(content.clone())
+    }
+
+    pub fn is_passed_to_source(&self) -> bool {
+        matches!(self.state.lock().mode, Mode::PassedToSource(..))
+    }
+
+    pub fn backing_id(&self) -> Option<BackingId> {
+        match &self.state.lock().mode {
+            Mode::PassedToCopy(_, backing) | Mode::PassedToSource(backing, _) => Some(backing.id),
+            Mode::Source | Mode::Cached(_) => None,
+        }
+    }
+
+    /// Makes its reads come from `content`, or with none from the source. The kernel's own reads stay as they are.
+    pub(super) fn set_content(&self, content: Option<Arc<Content>>) {
+        let mut state = self.state.lock();
+        if matches!(state.mode, Mode::Source | Mode::Cached(_)) {
+            state.mode = content.map_or(Mode::Source, Mode::Cached);
+        }
+    }
+
+    pub fn attr(&self) -> Attr {
+        self.state.lock().attr
+    }
+
+    /// For what the mount itself has done to the file.
+    pub fn update_attr(&self, change: impl FnOnce(&mut Attr)) {
+        change(&mut self.state.lock().attr);
+    }
+
+    /// Takes what the source shows now. Returns whether the bytes may have changed since it last did.
+    pub fn take_attr(&self, attr: &Attr) -> bool {
+        let mut state = self.state.lock();
+        state.shown_at = Some(Instant::now());
+        !has_same_bytes(&std::mem::replace(&mut state.attr, *attr), attr)
+    }
+
+    /// How much the kernel has made the source's file grow by itself since the last call, as far as that has shown.
+    pub fn take_unseen_growth(&self) -> u64 {
+        let state = &mut *self.state.lock();
+        let Mode::PassedToSource(_, counted_size) = &mut state.mode else { return 0 };
+        state.attr.size.saturating_sub(std::mem::replace(counted_size, state.attr.size))
+    }
+
+    /// How long ago the source last showed its attributes.
+    pub fn shown_ago(&self) -> Duration {
+        self.state.lock().shown_at.map_or(Duration::MAX, |shown_at| shown_at.elapsed())
+    }
+
+    /// Its attributes are an earlier server's, so the source is asked before they are used.
+    pub fn mark_unshown(&self) {
+        self.state.lock().shown_at = None;
+    }
+
+    /// Whether its reads come from content that these attributes describe.
+    pub fn reads_version_of(&self, attr: &Attr) -> bool {
+        self.content().is_some_and(|content| content.version() == Version::of(attr))
+    }
+
+    pub fn kernel_keeps_attr(&self) -> bool {
+        self.state.lock().kernel_keeps_attr
+    }
+
+    /// The kernel is given no more attributes to keep. Returns whether it may still hold some.
+    pub fn end_kernel_attr(&self) -> bool {
+        std::mem::take(&mut self.state.lock().kernel_keeps_attr)
+    }
+
+    pub fn has_pages(&self) -> bool {
+        self.has_pages.load(SeqCst)
+    }
+
+    pub fn note_pages(&self) {
+        self.has_pages.store(true, SeqCst);
+    }
+
+    pub fn is_mapped(&self) -> bool {
+        self.is_mapped.load(SeqCst)
+    }
+
+    pub fn mark_mapped(&self) {
+        self.is_mapped.store(true, SeqCst);
+        self.note_pages();
+    }
+
+    /// Returns whether it may have had pages, which the caller then drops.
+    pub fn take_pages(&self) -> bool {
+        self.has_pages.swap(false, SeqCst)
+    }
+
+    /// Keeps other changes to the kernel's pages out. It holds the version at which they were last dropped.
+    pub fn lock_pages(&self) -> MutexGuard<'_, Option<Version>> {
+        self.pages.lock()
     }
 }

@@ -1,19 +1,19 @@
 //! Locks are taken on the source, so that they exclude other machines too. Each owner gets a descriptor of its
 //! own, and the source's kernel decides between them, wakes waiters and splits ranges.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use dashmap::DashMap;
 use foreread_fuse_shim::{Errno, HandleId, Lock, LockOwner as Owner, RangeLock};
-use foreread_predictor::FileId;
-use rustix::fs::{FlockOperation, MemfdFlags, Mode, OFlags};
+use rustix::fs::FlockOperation;
 use rustix::io::Result;
 
-use super::descriptors::{Descriptors, SourceFile, Use};
-use super::fd_store::Key;
+use super::Inode;
+use super::fd_store::{FdStore, Key};
+use crate::gates::Gates;
 use crate::single_flight::SingleFlight;
-use crate::source::path_to;
+use crate::source::SourceFile;
 
 #[derive(Clone)]
 pub struct LockFile {
@@ -27,8 +27,9 @@ pub struct LockFile {
 pub struct Locks {
     /// By the source's inode number. The limit on descriptors bounds them.
     files: DashMap<u64, Vec<LockFile>>,
-    releases: SingleFlight<u64, ()>,
-    descriptors: Arc<Descriptors>,
+    releases: SingleFlight<u64>,
+    store: Arc<FdStore>,
+    gates: Arc<Gates>,
 }
 
 const WHOLE_FILE: RangeLock = RangeLock { lock: Lock::None, start: 0, end: i64::MAX as u64, pid: 0 };
@@ -36,8 +37,8 @@ const WHOLE_FILE: RangeLock = RangeLock { lock: Lock::None, start: 0, end: i64::
 impl LockFile {
     fn key(&self) -> Key {
         match self.owner {
-            Owner::Flock(_) => [self.handle, Use::Flock as u64, 0],
-            Owner::Record(owner) => [self.handle, Use::RecordLock as u64, owner],
+            Owner::Flock(_) => Key::Flock(self.handle),
+            Owner::Record(owner) => Key::RecordLock(self.handle, owner),
         }
     }
 
@@ -78,63 +79,67 @@ impl LockFile {
 }
 
 impl Locks {
-    pub fn new(descriptors: Arc<Descriptors>) -> Locks {
-        Locks { files: DashMap::new(), releases: SingleFlight::default(), descriptors }
+    pub fn new(store: Arc<FdStore>, gates: Arc<Gates>) -> Locks {
+        Locks { files: DashMap::new(), releases: SingleFlight::default(), store, gates }
     }
 
-    pub fn of(&self, source_ino: u64) -> Vec<LockFile> {
-        self.files.get(&source_ino).map(|files| files.clone()).unwrap_or_default()
+    pub fn of(&self, inode: &Inode) -> Vec<LockFile> {
+        self.files.get(&inode.source_ino).map(|files| files.clone()).unwrap_or_default()
     }
 
-    pub fn any(&self, source_ino: u64, matches: impl Fn(&LockFile) -> bool) -> bool {
-        self.files.get(&source_ino).is_some_and(|files| files.iter().any(matches))
+    pub fn any(&self, inode: &Inode, matches: impl Fn(&LockFile) -> bool) -> bool {
+        self.files.get(&inode.source_ino).is_some_and(|files| files.iter().any(matches))
     }
 
     /// Returns the owner's lock file, which is `new` unless it has one.
-    pub fn register(&self, source_ino: u64, new: LockFile) -> LockFile {
-        let mut files = self.files.entry(source_ino).or_default();
+    pub fn register(&self, inode: &Inode, new: LockFile) -> LockFile {
+        let mut files = self.files.entry(inode.source_ino).or_default();
         let old = files.iter().position(|file| file.owner == new.owner).map(|at| files.swap_remove(at));
         let kept = LockFile { file: old.as_ref().map_or(&new.file, |old| &old.file).clone(), ..new.clone() };
         files.push(kept.clone());
         drop(files);
-        self.descriptors.store.stash(kept.key(), &kept.file.fd);
-        old.filter(|old| old.key() != kept.key()).inspect(|old| self.descriptors.store.remove(old.key()));
+        self.store.stash(kept.key(), &kept.file.fd);
+        if let Some(old) = old.filter(|old| old.key() != kept.key()) {
+            self.unstash(inode, &old);
+        }
         kept
     }
 
-    /// For a source that has no locks: gives the owner a descriptor of a memory file that stands for the file on
-    /// this machine. Each owner's leads to the same one.
-    pub fn move_to_stand_in(&self, file: FileId, source_ino: u64, old: &LockFile) -> Result<LockFile> {
-        let is_stand_in = |fd: &OwnedFd| rustix::fs::fcntl_get_seals(fd).is_ok();
-        let mut files = self.files.entry(source_ino).or_default();
-        let fd = match files.iter().find(|other| is_stand_in(&other.file.fd)) {
-            Some(other) => {
-                rustix::fs::open(path_to(&other.file.fd), OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())
-            }
-            None => rustix::fs::memfd_create("lock", MemfdFlags::CLOEXEC),
-        }?;
-        let new = LockFile { file: self.descriptors.track(file, fd, Vec::new()), ..old.clone() };
-        files.iter_mut().filter(|other| other.owner == old.owner).for_each(|own| *own = new.clone());
+    /// Takes a lock file of a server that died. It replaces an earlier one of its owner, whose locks had ended.
+    pub fn inherit(&self, inode: &Inode, new: LockFile) {
+        let mut files = self.files.entry(inode.source_ino).or_default();
+        let ended: Vec<LockFile> = files.extract_if(.., |file| file.owner == new.owner).collect();
+        files.push(new.clone());
         drop(files);
-        self.descriptors.store.remove(old.key());
-        self.descriptors.store.stash(new.key(), &new.file.fd);
-        Ok(new)
+        ended.iter().filter(|old| old.key() != new.key()).for_each(|old| self.unstash(inode, old));
     }
 
-    pub fn await_releases(&self, source_ino: u64) {
-        self.releases.take_turn(source_ino);
+    fn unstash(&self, inode: &Inode, file: &LockFile) {
+        self.store.remove(file.key(), self.gates.descriptor(inode.file));
+    }
+
+    pub fn await_releases(&self, inode: &Inode) {
+        self.releases.await_turn(inode.source_ino);
     }
 
     /// Ends the locks of the lock files that match. This waits for the source.
-    pub fn release(&self, source_ino: u64, matches: impl Fn(&LockFile) -> bool) {
-        let _turn = self.releases.take_turn(source_ino);
-        let released: Vec<LockFile> = self.of(source_ino).into_iter().filter(&matches).collect();
+    pub fn release(&self, inode: &Inode, matches: impl Fn(&LockFile) -> bool) {
+        let _turn = self.releases.take_turn(inode.source_ino);
+        let released: Vec<LockFile> = self.of(inode).into_iter().filter(&matches).collect();
         // Another descriptor may share the open file, so closing this one would not be enough.
         released.iter().for_each(|file| _ = file.set(WHOLE_FILE, false));
-        self.files.remove_if_mut(&source_ino, |_, files| {
+        self.files.remove_if_mut(&inode.source_ino, |_, files| {
             files.retain(|file| !released.iter().any(|gone| Arc::ptr_eq(&gone.file, &file.file)));
             files.is_empty()
         });
-        released.iter().for_each(|file| self.descriptors.store.remove(file.key()));
+        released.iter().for_each(|file| self.unstash(inode, file));
+    }
+
+    /// A process on this machine that holds a record lock on the file without going through the mount. The mount's own
+    /// locks belong to descriptors, and name no process.
+    pub fn outside_holder(&self, inode: &Inode) -> Option<u32> {
+        let own = self.of(inode).into_iter().find(|file| matches!(file.owner, Owner::Record(_)))?;
+        let held = own.conflict(RangeLock { lock: Lock::Exclusive, ..WHOLE_FILE }).ok()?;
+        Some(held.pid).filter(|&pid| held.lock != Lock::None && pid != 0)
     }
 }

@@ -1,13 +1,14 @@
 //! The names and attributes that the mount knows, in packed tables under one read-mostly lock.
 //!
-//! It asks the source nothing and tells the kernel nothing: a write returns the [`Effects`] that the rest of
-//! the volume must act on. Long work takes the lock for one slice of names at a time.
+//! It asks the source nothing and tells the kernel nothing: a write hands its [`Effects`] to an observer, which
+//! acts on them. Long work takes the lock for one slice of names at a time.
 
 mod attrs;
 mod changes;
 mod dirs;
 mod table;
 mod trim;
+mod trust;
 
 use std::ffi::OsString;
 use std::ops::Deref;
@@ -22,8 +23,8 @@ use parking_lot::{Condvar, Mutex, RwLock};
 
 pub use attrs::is_linked;
 pub use changes::{RequestStamp, Subject};
-pub use dirs::{Absence, Listing, may_be_unlisted};
-pub use table::{Effects, Table, id_of, kind_of, without_epoch};
+pub use dirs::Listing;
+pub use table::{Effects, Table, alias_of, id_of, kind_of, without_incarnation};
 
 use crate::events::Events;
 use crate::lock_times::timed;
@@ -33,9 +34,8 @@ const NAMES_IN_A_SLICE: usize = 512;
 const MAX_LINK_NUMBERS: u64 = 1 << 17;
 
 pub struct Namespace {
-    /// A trim keeps the names within this number, and no directory may hold more.
-    pub limit: usize,
-    is_trim_due: AtomicBool,
+    limit: usize,
+    observer: Box<dyn Fn(Effects) + Send + Sync>,
     /// These two spare most requests a look at the table.
     quiet_sequence: AtomicU64,
     has_links: AtomicBool,
@@ -47,11 +47,11 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    pub fn new(table: Table) -> Namespace {
+    pub fn new(table: Table, observer: impl Fn(Effects) + Send + Sync + 'static) -> Namespace {
         let link_numbers = moka::sync::Cache::new(MAX_LINK_NUMBERS);
         Namespace {
             limit: table.trim_above,
-            is_trim_due: false.into(),
+            observer: Box::new(observer),
             quiet_sequence: table.changes.quiet_sequence().into(),
             has_links: false.into(),
             events: table.events.clone(),
@@ -65,21 +65,22 @@ impl Namespace {
         timed("namespace, shared", self.table.read())
     }
 
-    pub fn write<T>(&self, change: impl FnOnce(&mut Table) -> T) -> (T, Effects) {
+    pub fn write<T>(&self, change: impl FnOnce(&mut Table) -> T) -> T {
         let mut table = timed("namespace", self.table.write());
-        let (result, effects) = (change(&mut table), std::mem::take(&mut table.effects));
-        if effects.wants_trim {
-            self.is_trim_due.store(true, SeqCst);
-        }
+        let result = change(&mut table);
+        let effects = std::mem::take(&mut table.effects);
         self.quiet_sequence.store(table.changes.quiet_sequence(), SeqCst);
         drop(table);
-        effects.has_news.then(|| self.events.wake_planner());
+        if effects.has_news {
+            self.events.wake_planner();
+        }
         effects.first_links.iter().for_each(|&(source_ino, number)| self.note_link(source_ino, number));
         if effects.has_ended_a_change {
             let _waiters = self.change_ended.0.lock();
             self.change_ended.1.notify_all();
         }
-        (result, effects)
+        (self.observer)(effects);
+        result
     }
 
     /// Relative to the mount point, and empty if the name has gone.
@@ -87,8 +88,9 @@ impl Namespace {
         OsString::from_vec(self.read().path(id).unwrap_or_default()).into()
     }
 
-    pub fn is_trim_due(&self) -> bool {
-        self.is_trim_due.load(SeqCst)
+    /// A trim keeps the names within this number, and no directory may hold more.
+    pub fn limit(&self) -> usize {
+        self.limit
     }
 
     /// The ids for which `keep` holds.
@@ -134,9 +136,9 @@ impl Namespace {
         has_changed
     }
 
-    /// The number that `stat` shows. It outlasts a new epoch, and all hard links of a file share it.
+    /// The number that `stat` shows. It outlasts a new incarnation, and all hard links of a file share it.
     pub fn shown_number(&self, ino: Ino, attr: &Attr) -> Ino {
-        let own = without_epoch(ino);
+        let own = without_incarnation(ino);
         match attrs::is_linked(attr) {
             true => self.link_numbers.get_with(attr.ino, || {
                 self.has_links.store(true, SeqCst);

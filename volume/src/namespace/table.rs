@@ -1,16 +1,16 @@
 //! The rows of names and attributes, indexed by [`FileId`], and what each answer from the source does to them.
 //!
 //! An inode number is a generation and an id. The kernel's references are not counted: a number that is out
-//! of date gets ESTALE, upon which the kernel looks the path up again. The generation's low byte is an *epoch*,
-//! which gives the same file a second inode in the kernel and which `stat` does not show. Names that the
-//! kernel holds are journaled, so that their numbers outlive the server.
+//! of date gets ESTALE, upon which the kernel looks the path up again. The generation's low byte is an *incarnation*,
+//! which gives the same file a second inode in the kernel and which `stat` does not show. Names that the kernel
+//! holds are journaled, so that their numbers outlive the server. Each server starts a new generation, so a name
+//! that the journal has lost can never pass its number on to another.
 
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::sync::Arc;
-use std::time::Duration;
 
-use foreread_fuse_shim::{Attr, Errno, FileType, Ino, Result};
+use foreread_fuse_shim::{Attr, Errno, Error, FileType, Ino, Result};
 use foreread_predictor::tree::Names;
 use foreread_predictor::{Event, FileId, Kind};
 use foreread_proto::trace::Record;
@@ -19,28 +19,31 @@ use serde::{Deserialize, Serialize};
 use super::attrs::{Classes, Node, is_linked};
 use super::changes::{Changes, RequestStamp, Subject};
 use super::dirs::Dir;
+use super::trust::Trust;
 use crate::clock::{Clock, Tick};
+use crate::config::Config;
 use crate::events::{Events, Message};
-use crate::journal::{Encoded, Journal};
+use crate::journal::Journal;
 use crate::version::Version;
 
 /// An id rests behind this many others before its next use, so that work in flight never meets it anew.
 const RESTING_IDS: usize = 1 << 16;
 const KINDS: [Kind; 4] = [Kind::File, Kind::Dir, Kind::Symlink, Kind::Other];
-const EPOCH: u32 = 0xff;
+const INCARNATION: u32 = 0xff;
 
 /// The kernel may hold this name.
-const SHOWN: u8 = 1;
-/// An earlier server showed it, with attributes that this one does not know.
+const KERNEL_KNOWN: u8 = 1;
+/// An earlier server gave it to the kernel, with attributes that this one does not know.
 const INHERITED: u8 = 2;
 /// The file has had other hard links, and may show the inode number of one of them.
 const WAS_LINKED: u8 = 4;
-/// Every user may search this directory.
-const PUBLIC: u8 = 8;
+/// The row's time is that of a check which the plan made ahead.
+pub(super) const PLANNED: u8 = 8;
+/// Its attributes never change.
+pub(super) const FIXED: u8 = 16;
 
-/// The root's record holds the table's own generation.
 #[derive(Serialize, Deserialize)]
-struct ShownName {
+struct KnownName {
     generation: u32,
     parent: u32,
     kind: u8,
@@ -55,7 +58,7 @@ pub struct Effects {
     /// What the kernel must stop relying on.
     pub stale_attrs: Vec<Ino>,
     pub stale_names: Vec<(Ino, Box<[u8]>)>,
-    pub(super) wants_trim: bool,
+    pub wants_trim: bool,
     pub(super) first_links: Vec<(u64, Ino)>,
     pub(super) has_news: bool,
     pub(super) has_ended_a_change: bool,
@@ -66,8 +69,6 @@ pub struct Table {
     nodes: Vec<Node>,
     flags: Vec<u8>,
     classes: Classes,
-    /// That of the next new name.
-    generation: u32,
     pub(super) free: VecDeque<FileId>,
     /// Their ids are not free while names below them may be left.
     pub(super) removed_dirs: Vec<FileId>,
@@ -75,9 +76,9 @@ pub struct Table {
     pub(super) trim_above: usize,
     pub(super) dirs: HashMap<FileId, Dir>,
     pub(super) changes: Changes,
-    /// No check from this time or before holds, as the source has been mounted anew.
-    remounted: Tick,
-    journal: Journal<ShownName>,
+    pub(super) trust: Trust,
+    /// Its counter gives the generation of the next new name.
+    journal: Journal<KnownName>,
     pub(super) clock: Clock,
     pub(super) events: Arc<Events>,
     pub(super) effects: Effects,
@@ -100,61 +101,67 @@ pub fn kind_of(file_type: FileType) -> Kind {
     }
 }
 
+fn ino_of(id: FileId, generation: u32) -> Ino {
+    u64::from(generation) << 32 | (u64::from(id.0) + 1)
+}
+
 /// The id in an inode number, whatever its generation.
 pub fn id_of(ino: Ino) -> FileId {
     FileId((ino as u32).wrapping_sub(1))
 }
 
-pub fn without_epoch(ino: Ino) -> Ino {
-    ino & !(u64::from(EPOCH) << 32)
+pub fn without_incarnation(ino: Ino) -> Ino {
+    ino & !(u64::from(INCARNATION) << 32)
+}
+
+/// A second inode for a name that never has more than one incarnation itself.
+pub fn alias_of(ino: Ino) -> Ino {
+    ino | u64::from(INCARNATION) << 32
 }
 
 impl Table {
-    pub fn new(journal: File, max_names: usize, clock: Clock, events: Arc<Events>) -> std::io::Result<Table> {
-        let (journal, records) = Journal::<ShownName>::open(journal)?;
+    pub fn new(journal: File, config: &Config, clock: Clock, events: Arc<Events>) -> std::io::Result<Table> {
         let mut table = Table {
             names: Names::default(),
             nodes: vec![Node::new(0)],
             flags: vec![0],
             classes: Classes::default(),
-            generation: records.iter().map(|(_, shown)| shown.generation).max().unwrap_or(0),
             free: VecDeque::new(),
             removed_dirs: Vec::new(),
-            trim_above: max_names,
+            trim_above: config.max_files as usize,
             dirs: HashMap::new(),
             changes: Changes::default(),
-            remounted: Tick::NEVER,
-            journal,
+            trust: Trust::new(config.ttl_covers_all_files),
+            journal: Journal::open(journal)?,
             clock,
             events,
             effects: Effects::default(),
         };
-        table.next_generation(0);
-        for (id, ShownName { generation, parent, kind, name }) in
-            records.into_iter().filter(|(id, _)| *id > 0)
-        {
-            table.names.insert(
-                FileId(id as u32),
-                FileId(parent),
-                &name,
-                KINDS[usize::from(kind) % KINDS.len()],
-            );
-            table.set_node(FileId(id as u32), Node::new(generation), SHOWN | INHERITED);
+        table.next_generation();
+        table.inherit_names();
+        Ok(table)
+    }
+
+    fn inherit_names(&mut self) {
+        let mut ids = Vec::new();
+        for (key, KnownName { generation, parent, kind, name }) in self.journal.records() {
+            let id = FileId(key as u32);
+            self.names.insert(id, FileId(parent), &name, KINDS[usize::from(kind) % KINDS.len()]);
+            self.set_node(id, Node::new(generation), KERNEL_KNOWN | INHERITED);
+            ids.push(id);
         }
         // The predictor is told each directory before what is in it.
-        let ids = || (1..table.nodes.len() as u32).map(FileId);
-        let mut by_depth: Vec<_> = ids().map(|id| (table.ancestry(id).count(), id)).collect();
-        by_depth.sort_unstable();
-        for (_, id) in by_depth {
-            if table.parent(id).and_then(|parent| table.kind(parent)).is_some() {
-                table.tell_name(id);
+        ids.sort_by_cached_key(|&id| self.ancestry(id).count());
+        for id in ids {
+            if self.parent(id).is_some_and(|parent| self.is_dir(parent)) {
+                self.tell_name(id);
             } else {
-                table.names.remove(id);
-                table.journal.remove(id.0.into());
-                table.free.push_back(id);
+                self.names.remove(id);
+                self.journal.remove(id.0.into());
             }
         }
-        Ok(table)
+        let unused = (1..self.nodes.len() as u32).map(FileId).filter(|&id| self.kind(id).is_none());
+        self.free = unused.collect();
     }
 
     fn set_node(&mut self, id: FileId, node: Node, flags: u8) {
@@ -165,20 +172,37 @@ impl Table {
         (self.nodes[id.index()], self.flags[id.index()]) = (node, flags);
     }
 
-    /// A generation that no inode has had, later than `after` too.
-    fn next_generation(&mut self, after: u32) -> u32 {
-        let is_journaled = self.generation != 0;
-        self.generation = (self.generation.max(after) | EPOCH).wrapping_add(1);
-        let record = ShownName { generation: self.generation, parent: 0, kind: 0, name: Box::default() };
-        self.journal.put(&Encoded::new(FileId::ROOT.0.into(), &record), is_journaled);
-        self.generation
+    /// That of the next new name.
+    fn generation(&self) -> u32 {
+        (self.journal.counter() as u32).wrapping_mul(INCARNATION + 1)
+    }
+
+    /// A generation that no inode has had.
+    fn next_generation(&mut self) -> u32 {
+        self.journal.advance_counter();
+        self.generation()
+    }
+
+    /// An inode number for a file that has no name.
+    pub fn unnamed_ino(&mut self) -> Ino {
+        let id = self.unused_id();
+        let ino = ino_of(id, self.generation());
+        self.set_node(id, Node::default(), 0);
+        self.free.push_back(id);
+        self.next_generation();
+        ino
+    }
+
+    fn unused_id(&mut self) -> FileId {
+        let rested = if self.free.len() > RESTING_IDS { self.free.pop_front() } else { None };
+        rested.unwrap_or(FileId(self.nodes.len() as u32))
     }
 
     fn node(&self, id: FileId) -> Option<&Node> {
         self.nodes.get(id.index()).filter(|_| self.kind(id).is_some())
     }
 
-    fn has_flag(&self, id: FileId, flag: u8) -> bool {
+    pub(super) fn has_flag(&self, id: FileId, flag: u8) -> bool {
         self.kind(id).is_some() && self.flags[id.index()] & flag != 0
     }
 
@@ -187,26 +211,25 @@ impl Table {
     }
 
     pub fn ino(&self, id: FileId) -> Ino {
-        u64::from(self.node(id).map_or(u32::MAX, |node| node.generation)) << 32 | (u64::from(id.0) + 1)
+        ino_of(id, self.node(id).map_or(u32::MAX, |node| node.generation))
     }
 
-    /// The name that the inode, of whichever epoch, still has.
+    /// The name that the inode, of whichever incarnation, still has.
     pub fn resolve(&self, ino: Ino) -> Result<FileId> {
         let id = id_of(ino);
-        if self.node(id).is_some() && without_epoch(self.ino(id)) == without_epoch(ino) {
+        if self.node(id).is_some() && without_incarnation(self.ino(id)) == without_incarnation(ino) {
             Ok(id)
         } else {
-            Err(Errno::STALE.into())
+            Err(Error::because(Errno::STALE, "the inode no longer has its name"))
         }
     }
 
     pub(super) fn insert(&mut self, dir: FileId, name: &[u8], kind: Kind) -> Result<FileId> {
-        let rested = if self.free.len() > RESTING_IDS { self.free.pop_front() } else { None };
-        let id = rested.unwrap_or(FileId(self.nodes.len() as u32));
+        let id = self.unused_id();
         if !self.names.insert(id, dir, name, kind) {
-            return Err(Errno::NOMEM.into());
+            return Err(Error::because(Errno::NOMEM, "the table of names is full"));
         }
-        self.set_node(id, Node::new(self.generation), 0);
+        self.set_node(id, Node::new(self.generation()), 0);
         self.effects.wants_trim |= self.count() > self.trim_above;
         Ok(id)
     }
@@ -215,7 +238,7 @@ impl Table {
     pub fn add(&mut self, dir: FileId, name: &[u8], kind: Kind) -> Result<FileId> {
         match self.child(dir, name) {
             Some(id) if self.kind(id) == Some(kind) => Ok(id),
-            _ if !self.is_dir(dir) => Err(Errno::STALE.into()),
+            _ if !self.is_dir(dir) => Err(Error::because(Errno::STALE, "the directory has gone")),
             other_kind => {
                 other_kind.into_iter().for_each(|id| self.remove(id));
                 self.insert(dir, name, kind).inspect(|&id| self.tell_name(id))
@@ -240,7 +263,7 @@ impl Table {
         let Some(kind) = self.kind(id) else { return };
         self.names.insert(id, dir, name, kind);
         self.tell_name(id);
-        self.show(dir);
+        self.mark_kernel_known(dir);
         self.journal_name(id);
     }
 
@@ -275,9 +298,9 @@ impl Table {
         if id == FileId::ROOT || self.kind(id).is_none() {
             return;
         }
-        if self.is_shown(id) {
+        if self.is_kernel_known(id) {
             self.journal.remove(id.0.into());
-            self.next_generation(self.nodes[id.index()].generation);
+            self.next_generation();
         }
         match self.is_dir(id) {
             true => self.removed_dirs.push(id),
@@ -292,19 +315,20 @@ impl Table {
     }
 
     /// As `remove`, for a name that went without the mount, and so without the kernel, knowing.
-    pub fn vanish(&mut self, id: FileId) {
+    pub fn remove_external(&mut self, id: FileId) {
         self.effects.wants_trim |= self.is_dir(id);
+        self.note_change_seen(id);
         self.expire_name(id);
         self.remove(id);
     }
 
-    /// If `ino` is the name's inode, leaves it to its open handles and gives the name one of the next epoch.
+    /// If `ino` is the name's inode, leaves it to its open handles and gives the name one of the next incarnation.
     /// False if the name has gone.
-    pub fn new_epoch(&mut self, ino: Ino) -> bool {
+    pub fn new_incarnation(&mut self, ino: Ino) -> bool {
         let id = id_of(ino);
         if self.node(id).is_some() && self.ino(id) == ino {
             let generation = self.nodes[id.index()].generation;
-            self.set_generation(id, generation & !EPOCH | generation.wrapping_add(1) & EPOCH);
+            self.set_generation(id, generation & !INCARNATION | generation.wrapping_add(1) & INCARNATION);
         }
         self.node(id).is_some()
     }
@@ -312,53 +336,39 @@ impl Table {
     fn set_generation(&mut self, id: FileId, generation: u32) {
         self.expire_name(id);
         self.nodes[id.index()].generation = generation;
-        if self.is_shown(id) {
+        if self.is_kernel_known(id) {
             self.journal_name(id);
         }
     }
 
     /// Call it before the kernel is given the name to keep.
-    pub fn show(&mut self, mut id: FileId) {
-        self.parent(id).inspect(|&dir| _ = self.dir_mut(dir));
-        while let Some(parent) = self.parent(id).filter(|_| !self.is_shown(id)) {
+    pub fn mark_kernel_known(&mut self, mut id: FileId) {
+        if let Some(dir) = self.parent(id) {
+            self.note_use(dir);
+        }
+        while let Some(parent) = self.parent(id).filter(|_| !self.is_kernel_known(id)) {
             self.journal_name(id);
             id = parent;
         }
     }
 
     fn journal_name(&mut self, id: FileId) {
-        let record = ShownName {
+        let record = KnownName {
             generation: self.nodes[id.index()].generation,
             parent: self.parent(id).unwrap_or(FileId::ROOT).0,
             kind: KINDS.iter().position(|&kind| self.kind(id) == Some(kind)).unwrap_or(0) as u8,
             name: self.name(id).into(),
         };
-        self.journal.put(&Encoded::new(id.0.into(), &record), self.is_shown(id));
-        self.flags[id.index()] |= SHOWN;
+        self.journal.put(id.0.into(), &record);
+        self.flags[id.index()] |= KERNEL_KNOWN;
     }
 
-    pub fn is_shown(&self, id: FileId) -> bool {
-        id == FileId::ROOT || self.has_flag(id, SHOWN)
+    pub fn is_kernel_known(&self, id: FileId) -> bool {
+        id == FileId::ROOT || self.has_flag(id, KERNEL_KNOWN)
     }
 
     pub fn was_linked(&self, id: FileId, attr: &Attr) -> bool {
         self.has_flag(id, WAS_LINKED) && self.attr(id).is_some_and(|known| known.ino == attr.ino)
-    }
-
-    /// For how much longer every user may search `dir`, as far as that is known.
-    pub fn public_for(&self, dir: FileId) -> Option<Duration> {
-        self.fresh_attr(dir).filter(|_| self.has_flag(dir, PUBLIC)).map(|(_, ttl)| ttl)
-    }
-
-    /// It holds until the directory's ctime moves from that of `attr`.
-    pub fn set_public(&mut self, dir: FileId, attr: &Attr) {
-        if self.attr(dir).is_some_and(|known| known.ctime == attr.ctime) {
-            self.flags[dir.index()] |= PUBLIC;
-        }
-    }
-
-    pub fn clear_public(&mut self, dir: FileId) {
-        self.flags.get_mut(dir.index()).into_iter().for_each(|flags| *flags &= !PUBLIC);
     }
 
     /// The latest attributes, however old. Their `ino` is the source's.
@@ -366,26 +376,14 @@ impl Table {
         self.node(id)?.attr(&self.classes)
     }
 
-    /// Attributes that still hold, and for how much longer.
-    pub fn fresh_attr(&self, id: FileId) -> Option<(Attr, Duration)> {
-        let (checked, attr) = (self.checked(id), self.attr(id)?);
-        let remaining = self.remaining(checked)?;
-        (!self.changes.under_another_name(&attr, id, checked)).then_some((attr, remaining))
-    }
-
-    /// How much longer a check made at `checked` holds.
-    pub fn remaining(&self, checked: Tick) -> Option<Duration> {
-        self.clock.remaining(checked).filter(|_| checked > self.remounted)
-    }
-
     /// When the attributes were last known to hold.
     pub fn checked(&self, id: FileId) -> Tick {
         self.node(id).map_or(Tick::NEVER, |node| node.checked)
     }
 
-    /// Whether the attributes are old enough to be asked for again ahead of need.
-    pub fn is_ageing(&self, id: FileId) -> bool {
-        self.checked(id) <= self.remounted || self.clock.is_ageing(self.checked(id))
+    pub(super) fn set_checked(&mut self, id: FileId, checked: Tick, flag: u8) {
+        self.nodes[id.index()].checked = checked;
+        self.flags[id.index()] |= flag;
     }
 
     pub fn stamp(&self) -> RequestStamp {
@@ -413,27 +411,27 @@ impl Table {
         let kind = kind_of(FileType::from_raw_mode(attr.mode));
         if self.kind(id) != Some(kind) {
             self.parent(id).into_iter().for_each(|dir| self.invalidate_listing(dir));
-            self.vanish(id);
-            return Err(Errno::STALE.into());
+            self.remove_external(id);
+            return Err(Error::because(Errno::STALE, "another kind of file has taken the name"));
         }
-        if !self.still_holds(id, stamp) || stamp.tick < self.checked(id) {
+        if self.has_flag(id, FIXED) || !self.still_holds(id, stamp) || stamp.tick < self.checked(id) {
             return Ok(());
         }
         let before = self.attr(id);
-        if before.map_or(self.has_flag(id, INHERITED), |before| Version::of(&before) != Version::of(attr)) {
-            self.expire_attr(id);
-            self.flags[id.index()] &= !PUBLIC;
-            self.invalidate_listing(id);
+        match before {
+            Some(before) if Version::of(&before) != Version::of(attr) => self.outdate(id),
+            None if self.has_flag(id, INHERITED) => self.expire_attr(id),
+            _ => {}
         }
         match before {
             // Another file has taken the name. A directory keeps its number, as it may be someone's cwd.
             Some(before) if before.ino != attr.ino && kind != Kind::Dir => {
-                let generation = self.next_generation(self.nodes[id.index()].generation);
+                let generation = self.next_generation();
                 self.set_generation(id, generation);
                 self.flags[id.index()] &= !WAS_LINKED;
             }
             Some(_) if is_linked(attr) && !self.has_flag(id, WAS_LINKED) => {
-                self.effects.first_links.push((attr.ino, without_epoch(self.ino(id))));
+                self.effects.first_links.push((attr.ino, without_incarnation(self.ino(id))));
             }
             _ => {}
         }
@@ -443,14 +441,29 @@ impl Table {
         if kind == Kind::File && before.is_none_or(|before| before.size != attr.size) {
             self.tell(Event::Size { file: id, bytes: attr.size });
         }
-        self.nodes[id.index()].set_attr(&mut self.classes, attr, stamp.tick);
+        // Only the plan renews a planned file's check. Otherwise its readers would keep it planned for ever.
+        let checked = if self.has_flag(id, PLANNED) { self.checked(id) } else { stamp.tick };
+        self.nodes[id.index()].set_attr(&mut self.classes, attr, checked);
         Ok(())
+    }
+
+    /// The source shows another version than the row has.
+    pub fn outdate(&mut self, id: FileId) {
+        if self.node(id).is_none() || self.has_flag(id, FIXED) {
+            return;
+        }
+        self.note_change_seen(id);
+        self.flags[id.index()] &= !PLANNED;
+        self.nodes[id.index()].checked = Tick::NEVER;
+        self.expire_attr(id);
+        self.invalidate_listing(id);
     }
 
     /// The attributes must be asked for again, and no answer now in flight counts.
     pub fn invalidate_attr(&mut self, id: FileId) {
         if self.node(id).is_some() {
             self.nodes[id.index()].checked = Tick::NEVER;
+            self.flags[id.index()] &= !PLANNED;
             self.changes.end(Subject::File(id));
         }
     }
@@ -466,20 +479,21 @@ impl Table {
         self.ancestry(id).collect::<Vec<_>>().into_iter().for_each(|id| self.invalidate_attr(id));
     }
 
+    /// The source has been mounted anew.
     pub fn invalidate_all(&mut self) {
-        self.remounted = self.clock.tick();
+        self.trust.void_all_checks(self.clock.tick());
         self.expire_attr(FileId::ROOT);
     }
 
     fn expire_attr(&mut self, id: FileId) {
-        if self.is_shown(id) {
+        if self.is_kernel_known(id) {
             self.effects.stale_attrs.push(self.ino(id));
         }
     }
 
     /// Makes the kernel look the name up again, soon.
     pub fn expire_name(&mut self, id: FileId) {
-        if let Some(dir) = self.parent(id).filter(|_| self.is_shown(id)) {
+        if let Some(dir) = self.parent(id).filter(|_| self.is_kernel_known(id)) {
             self.effects.stale_names.push((self.ino(dir), self.name(id).into()));
         }
     }
@@ -487,6 +501,7 @@ impl Table {
     /// The file was changed through the mount, and so under each of its other names too.
     pub fn note_changed(&mut self, id: FileId, source_ino: Option<u64>) {
         self.invalidate_attr(id);
+        self.parent(id).into_iter().for_each(|dir| self.end_trust_in(dir));
         if let Some(source_ino) = source_ino.or(self.attr(id).map(|attr| attr.ino)) {
             self.changes.note_inode(source_ino, self.clock.tick(), Some(id));
         }
@@ -510,6 +525,7 @@ impl Table {
         self.effects.has_ended_a_change = true;
         self.invalidate_attr(dir);
         self.invalidate_listing(dir);
+        self.end_trust_in(dir);
         self.child(dir, name).into_iter().for_each(|id| self.note_changed(id, None));
     }
 }

@@ -1,23 +1,31 @@
 //! Does what the predictor asks of the source.
 
 use std::io::{self, Read};
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 use foreread_fuse_shim::{Error, Result};
 use foreread_predictor::index::Manifest;
-use foreread_predictor::{Action, Event, FileId, Kind, Outcome};
+use foreread_predictor::{Action, Event, Extent, FileId, Kind, Outcome, Tier};
 
-use crate::cache::chunk_count;
-use crate::events::Purpose;
-use crate::fetch::{BACKGROUND, Fetcher};
-use crate::single_flight::SingleFlight;
-use crate::source::{Actor, Lane, is_failure};
+use crate::coherence::Pages;
+use crate::events::{Events, Purpose};
+use crate::fetch::{Destination, Prefetch, Ranges};
+use crate::metadata::{BACKGROUND, Metadata, Recency};
+use crate::namespace::Namespace;
+use crate::parts::Parts;
+use crate::source::{Actor, Client, Lane, is_failure};
+use crate::store::{CHUNK, Place, chunk_range};
 
 pub struct Actions {
-    fetch: Fetcher,
-    /// Directories whose attributes are being refreshed ahead of need.
-    refreshes: SingleFlight<FileId, ()>,
+    names: Arc<Namespace>,
+    metadata: Arc<dyn Metadata>,
+    client: Arc<Client>,
+    prefetch: Arc<Prefetch>,
+    ranges: Arc<Ranges>,
+    pages: Arc<Pages>,
+    events: Arc<Events>,
 }
 
 /// A file's chunks, one after another.
@@ -36,35 +44,40 @@ impl<I: Iterator<Item = Result<Bytes>>> Read for Chunks<I> {
 }
 
 impl Actions {
-    pub fn new(fetch: Fetcher) -> Actions {
-        Actions { fetch, refreshes: SingleFlight::default() }
+    pub fn new(parts: &Parts) -> Actions {
+        Actions {
+            names: parts.names.clone(),
+            metadata: parts.metadata.clone(),
+            client: parts.client.clone(),
+            prefetch: parts.prefetch.clone(),
+            ranges: parts.ranges.clone(),
+            pages: parts.pages.clone(),
+            events: parts.events.clone(),
+        }
     }
 
     pub fn carry_out(&self, action: Action) -> Outcome {
         let (id, user) = action.target();
-        let (fetch, kind) =
-            (self.fetch, if matches!(action, Action::List { .. }) { Kind::Dir } else { Kind::File });
-        let names = fetch.names.read();
-        let ageing: Vec<FileId> = names.ancestry(id).skip(1).filter(|&dir| names.is_ageing(dir)).collect();
-        let is_known = names.kind(id) == Some(kind);
-        drop(names);
-        let Some(user) = fetch.client.users.by_id(user).filter(|_| is_known) else { return Outcome::Refused };
+        let kind = if matches!(action, Action::List { .. }) { Kind::Dir } else { Kind::File };
+        let is_known = self.names.read().kind(id) == Some(kind);
+        let Some(user) = self.client.users().by_id(user).filter(|_| is_known) else {
+            return Outcome::Refused;
+        };
         let (actor, start) = (Actor { user, lane: Lane::Ahead }, Instant::now());
         let fetched = match action {
-            Action::Fetch { .. } => self.prefetch(&actor, id),
-            Action::Revalidate { .. } => self.revalidate(&actor, id),
-            // This cache keeps no ranges, so their readers fetch them.
-            Action::FetchRange { .. } => Ok(None),
-            Action::List { .. } => fetch.dirs.list(&actor, id).map(|_| Some(0)),
+            Action::Fetch { vouched, .. } => {
+                self.prefetch.whole(&actor, id, Purpose::Prefetch, vouched, || true)
+            }
+            Action::FetchRange { extent, tier, ahead, .. } => self.fetch_range(&actor, extent, tier, ahead),
+            Action::Revalidate { vouched, .. } => self.revalidate(&actor, id, vouched),
+            Action::List { .. } => self.metadata.list(&BACKGROUND, &actor, id, Recency::Now).map(|_| Some(0)),
             Action::ReadManifest { .. } => self.read_manifest(&actor, id),
         };
-        let took = start.elapsed();
-        self.refresh_ancestors(&actor, ageing);
         match fetched {
-            Ok(Some(bytes)) => Outcome::Done { bytes, took },
+            Ok(Some(bytes)) => Outcome::Done { bytes, took: start.elapsed() },
             Ok(None) => Outcome::Skipped,
             // A name that is gone gives ESTALE too.
-            Err(Error::Os(errno)) if is_failure(errno) && fetch.names.read().kind(id).is_some() => {
+            Err(Error::Os(errno)) if is_failure(errno) && self.names.read().kind(id).is_some() => {
                 Outcome::Failed
             }
             Err(_) => Outcome::Refused,
@@ -72,48 +85,45 @@ impl Actions {
     }
 
     /// Each of these returns the bytes that came from the source, or `None` if it was not asked.
-    fn prefetch(&self, actor: &Actor, file: FileId) -> Result<Option<u64>> {
-        self.fetch.files.fetch_whole(actor, file, Purpose::Prefetch, || true)
+    fn fetch_range(&self, actor: &Actor, extent: Extent, tier: Tier, ahead: bool) -> Result<Option<u64>> {
+        let content = self.prefetch.content_of(actor, extent.file)?;
+        let range = extent.offset..content.size.min(extent.offset.saturating_add(extent.len));
+        if range.is_empty() {
+            return Ok(None);
+        }
+        let destination = Destination::Planned { on_disk: tier == Tier::Disk };
+        self.prefetch.with_transfer(actor, &content, destination, |transfer| {
+            let fetched = self.ranges.fill(transfer, range.clone())?;
+            if ahead
+                && content.is_mapped()
+                && let Some(bytes) = self.ranges.read_held(&content, range.clone())
+            {
+                self.pages.store(&content, range.start, &bytes);
+            }
+            Ok(Some(fetched).filter(|&bytes| bytes > 0))
+        })
     }
 
-    fn revalidate(&self, actor: &Actor, file: FileId) -> Result<Option<u64>> {
-        let held = || {
-            self.fetch
-                .cache
-                .get(file)
-                .filter(|copy| copy.allows(&actor.user, copy.version()) && copy.is_whole())
-        };
-        let mut asked = None;
-        if held().is_some() && self.fetch.names.read().is_ageing(file) {
-            asked = self.fetch.stat(actor, file).map(|_| Some(0))?;
+    fn revalidate(&self, actor: &Actor, file: FileId, vouched: bool) -> Result<Option<u64>> {
+        let content = self.prefetch.revalidate(actor, file, vouched)?;
+        // A whole copy from an earlier run is read now, so that its open need not.
+        if let Some(content) =
+            content.filter(|content| content.place() != Place::ByRange && !content.disk.is_checked())
+        {
+            content.disk.check();
         }
-        let Some(object) = held() else { return self.prefetch(actor, file) };
-        // A copy from an earlier run is read now, so that its open need not.
-        object.disk_copy().filter(|copy| !copy.is_checked()).inspect(|copy| copy.check());
-        Ok(asked)
+        Ok(Some(0))
     }
 
     fn read_manifest(&self, actor: &Actor, file: FileId) -> Result<Option<u64>> {
-        let fetch = self.fetch;
-        let Some(reading) = fetch.files.reading(file, fetch.files.fetch(actor, file, Purpose::Open)?) else {
-            return Ok(None);
-        };
-        let (name, size) = (fetch.names.read().name(file).to_vec(), reading.object.size);
-        let rest = (0..chunk_count(size)).map(|index| fetch.chunks.chunk(actor, &reading, index));
-        let content = Manifest::parse(&name, size, Chunks { rest, present: Bytes::new() });
-        fetch.events.tell(Event::Manifest { file, content });
+        let content = self.prefetch.content_of(actor, file)?;
+        let (name, size) = (self.names.read().name(file).to_vec(), content.size);
+        let manifest = self.prefetch.with_transfer(actor, &content, Destination::AsPlaced, |transfer| {
+            let rest =
+                (0..size.div_ceil(CHUNK)).map(|index| self.ranges.read(transfer, chunk_range(size, index)));
+            Manifest::parse(&name, size, Chunks { rest, present: Bytes::new() })
+        });
+        self.events.tell(Event::Manifest { file, content: manifest });
         Ok(None)
-    }
-
-    /// The kernel checks each directory on the way to a file, so those must be fresh as well.
-    fn refresh_ancestors(&self, actor: &Actor, ageing: Vec<FileId>) {
-        for dir in ageing {
-            if let Ok(_turn) = self.refreshes.begin(dir)
-                && self.fetch.names.read().is_ageing(dir)
-                && self.fetch.stat(actor, dir).is_ok()
-            {
-                let _ = self.fetch.rights.check_search(&BACKGROUND, actor, dir);
-            }
-        }
     }
 }

@@ -5,6 +5,7 @@ mod load;
 mod planner;
 mod recorder;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use foreread_fuse_shim::Pool;
@@ -12,11 +13,14 @@ use foreread_predictor::budget::Available;
 use foreread_predictor::{Settings, StreamReport, Time};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::events::Message;
-use super::fetch::Fetcher;
-use super::handles::descriptor_share;
-use super::source::Job;
+use crate::clock::Clock;
 use crate::config::Config;
+use crate::events::{Events, Message};
+use crate::fetch::{KeptOpen, Prefetch};
+use crate::namespace::Namespace;
+use crate::parts::Parts;
+use crate::source::{Client, Job, descriptor_share};
+use crate::store::Store;
 use actions::Actions;
 use load::Load;
 use planner::Planner;
@@ -30,7 +34,13 @@ const TIDY_DELAY: Duration = Duration::from_millis(200);
 const MAX_ACTIONS: usize = 1024;
 
 pub struct Prefetcher {
-    fetch: Fetcher,
+    names: Arc<Namespace>,
+    client: Arc<Client>,
+    store: Arc<Store>,
+    prefetch: Arc<Prefetch>,
+    kept_open: Arc<KeptOpen>,
+    events: Arc<Events>,
+    clock: Clock,
     planner: Mutex<Planner>,
     actions: Actions,
     fetchers: Pool,
@@ -58,7 +68,7 @@ fn epoch_time(stream: &StreamReport) -> Duration {
 }
 
 impl Prefetcher {
-    pub fn new(fetch: Fetcher, config: &Config, restarts: u32) -> anyhow::Result<Prefetcher> {
+    pub fn new(parts: &Parts, config: &Config, restarts: u32) -> anyhow::Result<Prefetcher> {
         let settings = Settings {
             disk_bytes: config.cache_size,
             memory_bytes: config.memory,
@@ -66,12 +76,18 @@ impl Prefetcher {
             tuning: config.tuning.clone(),
         };
         let recorder =
-            config.trace.as_ref().map(|path| Recorder::start(path, config, restarts, fetch.counters.clone()));
+            config.trace.as_ref().map(|path| Recorder::start(path, config, restarts, parts.counters.clone()));
         let cores = config.searchers();
         Ok(Prefetcher {
-            fetch,
-            planner: Mutex::new(Planner::new(fetch, settings, cores, recorder.transpose()?)),
-            actions: Actions::new(fetch),
+            names: parts.names.clone(),
+            client: parts.client.clone(),
+            store: parts.store.clone(),
+            prefetch: parts.prefetch.clone(),
+            kept_open: parts.kept_open.clone(),
+            events: parts.events.clone(),
+            clock: parts.clock,
+            planner: Mutex::new(Planner::new(parts, settings, cores, recorder.transpose()?)),
+            actions: Actions::new(parts),
             fetchers: Pool::new("prefetch", MAX_ACTIONS),
             searchers: Pool::new("search", cores),
         })
@@ -86,73 +102,91 @@ impl Prefetcher {
 
     /// Takes the new cache size and tuning.
     pub fn reconfigure(&self, config: &Config) {
-        self.fetch.cache.store.resize(config.cache_size);
+        self.store.directory().resize(config.cache_size);
         let mut planner = self.planner();
         (planner.settings.disk_bytes, planner.settings.tuning) = (config.cache_size, config.tuning.clone());
         drop(planner);
         self.update_budgets();
-        self.fetch.events.send(Message::Wake);
+        self.events.send(Message::Wake);
     }
 
     /// Fits the plan to the cache disk's free space, and tells the throttle and the shared cache of the jobs.
     fn update_budgets(&self) {
-        let (fetch, mut planner) = (self.fetch, self.planner());
+        let mut planner = self.planner();
         planner.set_budgets(Available {
-            disk_bytes: fetch.cache.store.available(),
+            disk_bytes: self.store.directory().available(),
             fetches: descriptor_share().min(MAX_ACTIONS) as u32,
         });
         let streams = planner.engine().report(planner.now()).streams;
         drop(planner);
-        if let Some(shared) = fetch.shared.cache {
+        if let Some(shared) = self.store.shared() {
             shared.set_epoch_time(streams.iter().map(epoch_time).max().unwrap_or_default());
         }
         let jobs = streams.iter().filter_map(|stream| {
-            let uid = fetch.client.users.by_id(stream.user)?.credentials.uid;
+            let uid = self.client.users().by_id(stream.user)?.credentials.uid;
             Some(Job {
                 stream: stream.id,
                 uid,
-                root: fetch.names.path_of(stream.root),
+                root: self.names.path_of(stream.root),
                 is_waiting: stream.bottleneck.is_some(),
             })
         });
-        fetch.client.throttle.set_jobs(jobs.collect());
+        self.client.throttle().set_jobs(jobs.collect());
+    }
+
+    pub fn close(&self) {
+        self.planner().close();
+        self.events.send(Message::Wake);
     }
 
     /// Draws up the plan whenever there is news, and sleeps for good while there is none.
-    pub fn run(&'static self) {
-        let (events, clock, mut budgets_due) = (&self.fetch.events, self.fetch.clock, BUDGET_INTERVAL);
-        let mut load = Load::default();
+    pub fn run(self: Arc<Self>) {
+        let (mut budgets_due, mut load) = (BUDGET_INTERVAL, Load::default());
         self.update_budgets();
-        loop {
-            if clock.now() >= budgets_due {
-                budgets_due = clock.now() + BUDGET_INTERVAL;
-                self.fetch.files.set_cores_saturated(load.is_saturated());
+        while !self.planner.lock().is_closed() {
+            if self.clock.now() >= budgets_due {
+                budgets_due = self.clock.now() + BUDGET_INTERVAL;
+                self.prefetch.set_cores_saturated(load.is_saturated());
                 self.update_budgets();
-                self.fetch.cache.store.refresh(move || {
-                    self.update_budgets();
-                    events.send(Message::Wake);
+                let prefetcher = self.clone();
+                self.store.directory().refresh(move || {
+                    prefetcher.update_budgets();
+                    prefetcher.events.send(Message::Wake);
                 });
             }
             let wake = self.carry_out_plan();
-            events.gather();
-            let tidy_at = clock.now() + TIDY_DELAY;
-            if !events.await_news(Some(wake.map_or(tidy_at, |wake| wake.min(tidy_at))))
-                && wake.is_none_or(|wake| wake > tidy_at)
-            {
-                give_back_freed_memory();
-                events.await_news(wake);
-            }
+            self.events.gather();
+            self.await_news(wake);
         }
     }
 
+    fn await_news(&self, wake: Option<Time>) {
+        let tidy_at = self.clock.now() + TIDY_DELAY;
+        let first_wake = wake.map_or(tidy_at, |wake| wake.min(tidy_at));
+        if self.events.await_news(Some(first_wake)) || wake == Some(first_wake) {
+            return;
+        }
+        if wake.is_none() {
+            // Every job is idle. A close may wait for the source.
+            let kept_open = self.kept_open.clone();
+            self.fetchers.spawn(move || kept_open.close_all());
+        }
+        give_back_freed_memory();
+        self.events.await_news(wake);
+    }
+
     /// Returns when to do so again if nothing happens.
-    fn carry_out_plan(&'static self) -> Option<Time> {
-        let (step, events) = (self.planner().step(), &self.fetch.events);
+    fn carry_out_plan(self: &Arc<Self>) -> Option<Time> {
+        let step = self.planner().step();
         for action in step.actions {
-            self.fetchers
-                .spawn(move || events.send(Message::Finished(action, self.actions.carry_out(action))));
+            let prefetcher = self.clone();
+            self.fetchers.spawn(move || {
+                let outcome = prefetcher.actions.carry_out(action);
+                prefetcher.events.send(Message::Finished(action, outcome));
+            });
         }
         for task in step.tasks {
+            let events = self.events.clone();
             self.searchers.spawn(move || {
                 yield_to_everything();
                 events.send(Message::Answer(Box::new(task.run())));

@@ -1,22 +1,30 @@
 //! Tells the predictor what has happened, and does to the cache what it decides.
 
+use std::sync::Arc;
+
 use foreread_predictor::budget::Available;
-use foreread_predictor::{Arrival, Driver, Engine, Event, FileId, Learned, Settings, Step, Time};
+use foreread_predictor::{Arrival, Driver, Engine, Event, FileId, Learned, Settings, Step, Tier, Time};
 use foreread_proto::text::printable;
 use foreread_proto::trace::Record;
 use foreread_proto::units::{format_count, format_duration};
 
 use super::recorder::Recorder;
-use crate::events::{Message, Purpose, Waiter};
-use crate::fetch::Fetcher;
+use crate::clock::Clock;
+use crate::counters::Counters;
+use crate::events::{Events, Message, Purpose, Waiter};
 use crate::lru::{LruCache, bounded};
+use crate::parts::Parts;
 use crate::runs::RunMeters;
+use crate::store::{Content, Place, Row, Store};
 
 /// Opens are counted for this many of the latest files.
 const COUNTED_FILES: usize = 4096;
 
 pub struct Planner {
-    fetch: Fetcher,
+    store: Arc<Store>,
+    events: Arc<Events>,
+    counters: Arc<Counters>,
+    clock: Clock,
     driver: Driver,
     pub settings: Settings,
     pub open_counts: LruCache<FileId, u64>,
@@ -29,14 +37,17 @@ pub struct Planner {
 
 impl Planner {
     pub(super) fn new(
-        fetch: Fetcher,
+        parts: &Parts,
         settings: Settings,
         searchers: usize,
         recorder: Option<Recorder>,
     ) -> Planner {
         let (driver, open_counts) = (Driver::new(&settings, searchers), bounded(COUNTED_FILES));
         Planner {
-            fetch,
+            store: parts.store.clone(),
+            events: parts.events.clone(),
+            counters: parts.counters.clone(),
+            clock: parts.clock,
             driver,
             settings,
             open_counts,
@@ -63,8 +74,8 @@ impl Planner {
     }
 
     pub(super) fn catch_up(&mut self) {
-        let (now, fetch) = (self.fetch.clock.now(), self.fetch);
-        for (at, message) in fetch.events.take() {
+        let now = self.clock.now();
+        for (at, message) in self.events.take() {
             self.now = self.now.max(at);
             let engine = self.driver.engine_mut();
             match message {
@@ -75,9 +86,17 @@ impl Planner {
                     self.record(record);
                 }
                 Message::Admit(file, key, purpose) => self.admit(file, key, purpose),
+                Message::AdmitRange(extent, answer) => {
+                    let placement = engine.place_range(self.now, extent);
+                    self.evict(placement.evict);
+                    let _ = answer.try_send(placement.tier.is_some());
+                }
                 // It may have been placed again since.
                 Message::Dropped(file)
-                    if fetch.cache.get(file).is_some_and(|copy| copy.place().is_some()) => {}
+                    if self
+                        .store
+                        .get(file)
+                        .is_some_and(|content| matches!(content.place(), Place::Whole(_))) => {}
                 Message::Dropped(file) => engine.dropped(file),
                 Message::Finished(action, outcome) => engine.finished(self.now, action, outcome),
                 Message::Answer(answer) => self.driver.answer(self.now, *answer),
@@ -95,45 +114,48 @@ impl Planner {
             _ => {}
         }
         self.driver.engine_mut().observe(self.now, event);
-        self.runs.observe(self.now, event, self.driver.engine().tree(), &self.fetch.events.lineage);
+        self.runs.observe(self.now, event, self.driver.engine().tree(), &self.events.lineage);
     }
 
     fn admit(&mut self, file: FileId, key: u64, purpose: Purpose) {
-        let (fetch, engine) = (self.fetch, self.driver.engine_mut());
-        let Some(object) = fetch.cache.get(file).filter(|object| object.key == key) else { return };
-        let pin = fetch.cache.is_pinned(file) || purpose == Purpose::Keep { pin: true };
+        let engine = self.driver.engine_mut();
+        let Some(content) = self.store.get(file).filter(|content| content.key == key) else { return };
+        let pin = self.store.is_pinned(file) || purpose == Purpose::Keep { pin: true };
         let placement = match pin || matches!(purpose, Purpose::Keep { .. }) {
-            true => engine.place_on_disk(self.now, file, object.size, pin),
-            false => engine.place(self.now, file, object.size),
+            true => engine.place_on_disk(self.now, file, content.size, pin),
+            false => engine.place(self.now, file, content.size),
         };
         if placement.tier.is_none() {
             engine.dropped(file);
         }
         self.evict(placement.evict);
-        fetch.cache.set_pinned(file, pin && placement.tier.is_some());
-        fetch.cache.place(file, &object, placement.tier);
+        self.store.set_pinned(file, pin && placement.tier.is_some());
+        self.store.place(&content, placement.tier);
     }
 
     fn evict(&self, files: impl IntoIterator<Item = FileId>) {
-        self.fetch
-            .counters
-            .evictions
-            .add(files.into_iter().filter(|&file| self.fetch.cache.evict(file)).count() as u64);
+        let evicted = files.into_iter().filter(|&file| self.store.evict(file)).count();
+        self.counters.evictions.add(evicted as u64);
     }
 
     /// Only a copy on disk can be pinned. False if nothing changed.
     pub fn set_pinned(&mut self, file: FileId, pinned: bool) -> bool {
-        let cache = &self.fetch.cache;
-        let changes = cache.is_pinned(file) != pinned
-            && (!pinned || cache.get(file).is_some_and(|copy| copy.disk_copy().is_some()));
+        let is_on_disk =
+            self.store.get(file).is_some_and(|content| content.place() == Place::Whole(Tier::Disk));
+        let changes = self.store.is_pinned(file) != pinned && (!pinned || is_on_disk);
         if changes {
-            cache.set_pinned(file, pinned);
+            self.store.set_pinned(file, pinned);
             self.driver.engine_mut().set_pinned(file, pinned);
         }
         changes
     }
 
-    pub fn restore_file(&mut self, file: FileId, bytes: u64, pinned: bool) {
+    pub fn restore(&mut self, content: &Content, row: &Row) {
+        let (file, bytes, pinned) = (content.file, content.size, row.pinned);
+        if content.place() == Place::ByRange {
+            let ranges: Vec<_> = row.checksums.iter().map(|checksum| checksum.start..checksum.end).collect();
+            return self.driver.engine_mut().restore_ranges(file, &ranges);
+        }
         self.driver.engine_mut().restore_file(file, bytes, pinned);
         self.record(Record::Restored { file, bytes, pinned });
     }
@@ -168,7 +190,14 @@ impl Planner {
 
     fn settle(&self, step: &mut Step) {
         self.evict(step.evictions.drain(..));
-        step.learned.drain(..).for_each(|learned| self.fetch.cache.store.index.learn(learned));
+        for extent in step.released.drain(..) {
+            if let Some(content) =
+                self.store.get(extent.file).filter(|content| content.place() == Place::ByRange)
+            {
+                content.release(extent.offset..extent.offset.saturating_add(extent.len));
+            }
+        }
+        step.learned.drain(..).for_each(|learned| self.store.directory().index().learn(learned));
         for (sentence, epoch) in &step.finished_epochs {
             tracing::info!(
                 "epoch {} took {}: {} opens, {:.1}% hits, stalled {} ({})",
@@ -182,8 +211,14 @@ impl Planner {
         }
     }
 
-    pub fn close(&mut self) {
-        self.is_closed = true;
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    pub(super) fn close(&mut self) {
+        if std::mem::replace(&mut self.is_closed, true) {
+            return;
+        }
         let mut last = self.driver.close();
         self.settle(&mut last);
         self.recorder.take().into_iter().for_each(Recorder::finish);

@@ -10,7 +10,7 @@ use rustix::fs::{
 };
 use rustix::io::{ReadWriteFlags, Result};
 
-use super::{open_regular, path_to};
+use super::{SourceFile, open_regular};
 
 /// Those with a `name` act on a directory's descriptor, and the others on the file's own.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub enum Change<'a> {
     Make {
         name: &'a [u8],
         node: &'a NewNode,
-        target: Option<&'a OwnedFd>,
+        target: Option<&'a SourceFile>,
     },
     Remove {
         name: &'a [u8],
@@ -27,7 +27,7 @@ pub enum Change<'a> {
     },
     Rename {
         name: &'a [u8],
-        to: (&'a OwnedFd, &'a [u8]),
+        to: (&'a SourceFile, &'a [u8]),
         flags: RenameFlags,
     },
     /// The owner, the mode and the times. The size is for `Resize`.
@@ -49,6 +49,12 @@ pub enum Change<'a> {
         data: &'a [u8],
         append: bool,
     },
+    /// The source may copy on its server, or share the blocks.
+    Copy {
+        from: (&'a SourceFile, u64),
+        offset: u64,
+        len: u64,
+    },
     /// NFS sends what it has buffered at each close, and reports its errors there.
     Flush,
     Sync {
@@ -66,25 +72,39 @@ impl Change<'_> {
             }
             Change::Write { offset, .. } => Some(offset..u64::MAX),
             Change::Allocate { offset, mode, .. } if mode.intersects(shifts) => Some(offset..u64::MAX),
-            Change::Allocate { offset, len, .. } => Some(offset..offset.saturating_add(len)),
+            Change::Allocate { offset, len, .. } | Change::Copy { offset, len, .. } => {
+                Some(offset..offset.saturating_add(len))
+            }
             Change::Resize(_) => Some(0..0),
             _ => None,
         }
     }
 
-    pub(super) fn apply(self, fd: &OwnedFd) -> Result<usize> {
+    pub(super) fn apply(self, file: &SourceFile) -> Result<usize> {
+        let fd = &file.fd;
         match self {
             Change::Write { offset, data, append: false } => return rustix::io::pwrite(fd, data, offset),
             Change::Write { offset, data, append: true } => {
                 return rustix::io::pwritev2(fd, &[IoSlice::new(data)], offset, ReadWriteFlags::APPEND);
             }
+            Change::Copy { from: (from, mut from_offset), mut offset, len } => {
+                return fs::copy_file_range(
+                    &from.fd,
+                    Some(&mut from_offset),
+                    fd,
+                    Some(&mut offset),
+                    len as usize,
+                );
+            }
             Change::Make { name, node, target } => make(fd, name, node, target),
             Change::Remove { name, is_dir: true } => fs::unlinkat(fd, name, AtFlags::REMOVEDIR),
             Change::Remove { name, is_dir: false } => fs::unlinkat(fd, name, AtFlags::empty()),
-            Change::Rename { name, to, flags } => fs::renameat_with(fd, name, to.0, to.1, flags),
-            Change::Attributes(change) => set_attributes(fd, change),
-            Change::Xattr { key, value: Some(value), flags } => fs::setxattr(path_to(fd), key, value, flags),
-            Change::Xattr { key, value: None, .. } => fs::removexattr(path_to(fd), key),
+            Change::Rename { name, to, flags } => fs::renameat_with(fd, name, &to.0.fd, to.1, flags),
+            Change::Attributes(change) => set_attributes(file, change),
+            Change::Xattr { key, value: Some(value), flags } => {
+                fs::setxattr(file.proc_path(), key, value, flags)
+            }
+            Change::Xattr { key, value: None, .. } => fs::removexattr(file.proc_path(), key),
             Change::Resize(size) => fs::ftruncate(fd, size),
             Change::Allocate { offset, len, mode } => fs::fallocate(fd, mode, offset, len),
             Change::Flush => nix::unistd::close(rustix::io::fcntl_dupfd_cloexec(fd, 0)?)
@@ -96,12 +116,16 @@ impl Change<'_> {
     }
 }
 
-pub fn create(dir: &OwnedFd, name: &[u8], flags: OFlags, mode: NewMode) -> Result<OwnedFd> {
-    let flags = flags | OFlags::CREATE | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    open_regular(|flags| fs::openat(dir, name, flags, creation_mode(mode)), flags)
+/// With no name, it makes a file that has none.
+pub fn create(dir: &SourceFile, name: Option<&[u8]>, flags: OFlags, mode: NewMode) -> Result<OwnedFd> {
+    let (name, how) = match name {
+        Some(name) => (name, OFlags::CREATE | OFlags::NOFOLLOW),
+        None => (&b"."[..], OFlags::TMPFILE),
+    };
+    open_regular(|flags| fs::openat(&dir.fd, name, flags, creation_mode(mode)), flags | how | OFlags::CLOEXEC)
 }
 
-fn make(dir: &OwnedFd, name: &[u8], node: &NewNode, target: Option<&OwnedFd>) -> Result<()> {
+fn make(dir: &OwnedFd, name: &[u8], node: &NewNode, target: Option<&SourceFile>) -> Result<()> {
     match *node {
         NewNode::Dir(mode) => fs::mkdirat(dir, name, creation_mode(mode)),
         NewNode::Symlink(ref target) => fs::symlinkat(&**target, dir, name),
@@ -110,18 +134,18 @@ fn make(dir: &OwnedFd, name: &[u8], node: &NewNode, target: Option<&OwnedFd>) ->
             fs::mknodat(dir, name, FileType::from_raw_mode(mode.mode), creation_mode(mode), device)
         }
         NewNode::Link(_) => {
-            fs::linkat(CWD, path_to(target.ok_or(Errno::INVAL)?), dir, name, AtFlags::SYMLINK_FOLLOW)
+            fs::linkat(CWD, target.ok_or(Errno::INVAL)?.proc_path(), dir, name, AtFlags::SYMLINK_FOLLOW)
         }
     }
 }
 
-fn set_attributes(fd: &OwnedFd, change: &SetAttr) -> Result<()> {
+fn set_attributes(file: &SourceFile, change: &SetAttr) -> Result<()> {
     if change.uid.is_some() || change.gid.is_some() {
         let (uid, gid) = (change.uid.map(Uid::from_raw_unchecked), change.gid.map(Gid::from_raw_unchecked));
-        fs::chownat(fd, "", uid, gid, AtFlags::EMPTY_PATH)?;
+        fs::chownat(&file.fd, "", uid, gid, AtFlags::EMPTY_PATH)?;
     }
     if let Some(mode) = change.mode {
-        fs::chmod(path_to(fd), Mode::from_raw_mode(mode))?;
+        fs::chmod(file.proc_path(), Mode::from_raw_mode(mode))?;
     }
     let timespec = |time| match time {
         None => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
@@ -132,7 +156,7 @@ fn set_attributes(fd: &OwnedFd, change: &SetAttr) -> Result<()> {
     let mtime = change.mtime.filter(|&time| time != SetTime::Now || change.size.is_none());
     if change.atime.is_some() || mtime.is_some() {
         let times = Timestamps { last_access: timespec(change.atime), last_modification: timespec(mtime) };
-        fs::utimensat(CWD, path_to(fd), &times, AtFlags::empty())?;
+        fs::utimensat(CWD, file.proc_path(), &times, AtFlags::empty())?;
     }
     Ok(())
 }

@@ -2,8 +2,7 @@
 //! machine's change, a stall, or an error.
 
 use std::ops::Range;
-use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
@@ -14,7 +13,8 @@ use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 
-use super::{Change, Freshness, Posix, ReadMode, Source};
+use super::{Change, Freshness, Posix, ReadMode, Source, SourceFile};
+use crate::version::Version;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Op {
@@ -30,10 +30,10 @@ pub enum Op {
 type Scene = (Op, Box<dyn FnOnce() + Send>, Result<()>);
 
 pub struct Fake {
-    real: Posix,
+    real: Arc<Posix>,
     script: Mutex<Vec<Scene>>,
     calls: [AtomicUsize; 5],
-    /// What is added to each inode number, and what stands in for them.
+    /// What is added to each inode number, and what stands in for them in a later mount.
     numbering: Mutex<(u64, Option<u64>)>,
 }
 
@@ -50,13 +50,8 @@ impl Stall {
 }
 
 impl Fake {
-    pub fn new(dir: &Path) -> Fake {
-        Fake {
-            real: Posix::new(dir).unwrap(),
-            script: Mutex::default(),
-            calls: Default::default(),
-            numbering: Mutex::default(),
-        }
+    pub fn new(real: Arc<Posix>) -> Fake {
+        Fake { real, script: Mutex::default(), calls: Default::default(), numbering: Mutex::default() }
     }
 
     pub fn renumber(&self, offset: u64, stand_in: Option<u64>) {
@@ -92,43 +87,31 @@ impl Fake {
 }
 
 impl Source for Fake {
-    fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+    fn open(&self, path: &[u8], flags: OFlags) -> Result<SourceFile> {
         if !flags.contains(OFlags::PATH) {
             self.play(Op::Open)?;
         }
         self.real.open(path, flags)
     }
 
-    fn stat(&self, fd: &OwnedFd, freshness: Freshness) -> Result<Attr> {
+    fn stat(&self, fd: &SourceFile, freshness: Freshness) -> Result<Attr> {
         let attr = self.play(Op::Stat).and_then(|()| self.real.stat(fd, freshness))?;
         Ok(Attr { ino: attr.ino.wrapping_add(self.numbering.lock().0), ..attr })
     }
 
-    fn read(&self, fd: &OwnedFd, range: Range<u64>, mode: ReadMode) -> Result<Bytes> {
+    fn read(&self, fd: &SourceFile, range: Range<u64>, mode: ReadMode) -> Result<Bytes> {
         self.play(Op::Read).and_then(|()| self.real.read(fd, range, mode))
     }
 
-    fn list(&self, dir: &OwnedFd, found: &mut dyn FnMut(&[u8], FileType) -> Result<()>) -> Result<()> {
+    fn list(&self, dir: &SourceFile, found: &mut dyn FnMut(&[u8], FileType) -> Result<()>) -> Result<()> {
         self.play(Op::List).and_then(|()| self.real.list(dir, found))
     }
 
-    fn change(&self, fd: &OwnedFd, change: Change) -> Result<usize> {
+    fn change(&self, fd: &SourceFile, change: Change) -> Result<usize> {
         self.play(Op::Change).and_then(|()| self.real.change(fd, change))
     }
 
-    fn is_local(&self) -> bool {
-        false
-    }
-
-    fn follow_mount(&self) -> Option<u64> {
-        Some(0)
-    }
-
-    fn is_mounted(&self) -> bool {
-        true
-    }
-
-    fn stand_in_ino(&self) -> Option<u64> {
-        self.numbering.lock().1
+    fn lasting_version(&self, version: Version) -> Option<Version> {
+        Some(Version { ino: self.numbering.lock().1.unwrap_or(version.ino), ..version })
     }
 }

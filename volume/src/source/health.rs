@@ -6,7 +6,7 @@ use foreread_fuse_shim::Errno;
 use parking_lot::Mutex;
 
 use crate::lock_times::timed;
-use crate::watchdog::Watchdog;
+use crate::watchdog::{Watchdog, Watched};
 
 /// No healthy NAS is silent for this long while it is asked.
 const SILENCE_IS_A_HANG: Duration = Duration::from_secs(3);
@@ -16,7 +16,7 @@ const RECENT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Health {
-    pub watchdog: Watchdog,
+    watchdog: Watchdog,
     record: Mutex<Record>,
 }
 
@@ -47,6 +47,15 @@ pub fn is_failure(errno: Errno) -> bool {
 }
 
 impl Health {
+    pub(super) fn watch(&self) -> Watched<'_> {
+        self.watchdog.watch()
+    }
+
+    /// Stops counting the calls now in flight, as they may never end.
+    pub fn forget_calls(&self) {
+        self.watchdog.reset();
+    }
+
     pub fn hang(&self) -> Option<Duration> {
         Some(self.watchdog.silence()).filter(|&silence| silence > SILENCE_IS_A_HANG)
     }
@@ -80,8 +89,7 @@ impl Health {
         let trouble =
             (self.hang().map(|silence| format!("the source has not answered for {} s", silence.as_secs())))
                 .or(failure.map(|(_, errno)| format!("the source is failing: {errno}")));
-        let advice =
-            "; cached files are still served, and the rest resume with it: check the NAS and its mount";
+        let advice = "; files that were checked ahead are still served, and the rest resume with it: check the NAS and its mount";
         let is_busy = record.answered.is_some_and(|at| at.elapsed() < RATE_WINDOW);
         Vitals {
             latency: record.latency,

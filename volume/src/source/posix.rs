@@ -2,21 +2,23 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use foreread_fuse_shim::{Attr, Errno, FileType};
+use foreread_fuse_shim::{Attr, Errno, FileType, is_linux_before};
 use foreread_host::mount_table::{MountEntry, MountTable};
+use foreread_host::paths::shown;
+use foreread_host::source_identity::{SourceIdentity, Stamps};
 use foreread_host::stat::{attr_of, device_of};
 use parking_lot::RwLock;
 use rustix::fs::{AtFlags, Mode, OFlags, RawDir, ResolveFlags, StatxFlags};
 use rustix::io::Result;
 
-use super::{Change, Freshness, ReadMode, Source};
+use super::{Change, Freshness, ReadMode, Source, SourceFile};
+use crate::version::Version;
 
 /// The most that the kernel's FUSE client asks for at once.
 const LISTING_BUFFER_BYTES: usize = 128 << 10;
@@ -32,32 +34,67 @@ pub struct Posix {
     /// `None` while the NAS is not mounted.
     root: RwLock<Option<Root>>,
     root_device: AtomicU64,
+    /// That of the latest mount.
+    identity: RwLock<SourceIdentity>,
     is_paged: OnceLock<bool>,
+    block_size: AtomicU32,
+    has_shown_own_stamps: AtomicBool,
 }
 
 #[derive(Clone)]
 struct Root {
     fd: Arc<OwnedFd>,
     mount_id: u64,
-    stand_in_ino: Option<u64>,
-}
-
-fn mount_holding(path: &Path) -> Option<MountEntry> {
-    MountTable::read().ok()?.holding(path).cloned()
 }
 
 impl Posix {
-    pub fn new(path: &Path) -> Result<Posix> {
-        let first_mount = mount_holding(path);
+    pub fn new(path: &Path) -> anyhow::Result<Posix> {
+        let mounts = MountTable::read()?;
         let source = Posix {
             path: path.into(),
-            first_mount,
+            first_mount: mounts.holding(path).cloned(),
             root: RwLock::default(),
             root_device: 0.into(),
+            identity: RwLock::new(SourceIdentity::of(path, &mounts)),
             is_paged: OnceLock::new(),
+            block_size: 4096.into(),
+            has_shown_own_stamps: false.into(),
         };
         source.open_root(source.first_mount.as_ref())?;
         Ok(source)
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.first_mount.as_ref().is_some_and(|mount| LOCAL_FILE_SYSTEMS.contains(&mount.fs_type.as_str()))
+    }
+
+    /// Moves to whatever mount is at the source's path now, and returns its id.
+    pub fn follow_mount(&self) -> Option<u64> {
+        self.follow(false).map(|root| root.mount_id)
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        let is_missing = self.root.read().is_none();
+        is_missing.then(|| {
+            format!("the source is no longer mounted at {}; mount it there again", shown(&self.path))
+        })
+    }
+
+    pub fn identity(&self) -> SourceIdentity {
+        self.identity.read().clone()
+    }
+
+    /// The size of buffer that the source recommends for its files.
+    pub fn block_size(&self) -> u32 {
+        self.block_size.load(Relaxed)
+    }
+
+    /// Whether closing one descriptor of a file sends what was written through another, as on any kernel file system.
+    /// Mounts of object stores, and sshfs, keep each descriptor's writes apart. They are told by their stamps, which
+    /// are all the same or in whole seconds.
+    pub fn flushes_by_file(&self) -> bool {
+        let is_fuse = self.first_mount.as_ref().is_none_or(|mount| mount.fs_type.starts_with("fuse"));
+        !is_fuse || self.has_shown_own_stamps.load(Relaxed)
     }
 
     fn open_root(&self, mount: Option<&MountEntry>) -> Result<Root> {
@@ -66,11 +103,7 @@ impl Posix {
         let stat =
             rustix::fs::statx(&fd, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
         self.root_device.store(device_of(&stat), Relaxed);
-        let stand_in_ino = mount.filter(|mount| mount.invents_inode_numbers()).map(|mount| {
-            let names = [&mount.source, &mount.subtree, &self.path].map(|name| name.as_os_str().as_bytes());
-            xxhash_rust::xxh3::xxh3_64(&names.join(&0))
-        });
-        let root = Root { fd: Arc::new(fd), mount_id: mount.map_or(0, |mount| mount.id), stand_in_ino };
+        let root = Root { fd: Arc::new(fd), mount_id: mount.map_or(0, |mount| mount.id) };
         let _old = self.root.write().replace(root.clone());
         Ok(root)
     }
@@ -78,15 +111,20 @@ impl Posix {
     /// The root at the source's path now. It is opened again if another mount holds it, or if it `is_stale`.
     fn follow(&self, is_stale: bool) -> Option<Root> {
         let root = self.root.read().clone();
+        let Ok(mounts) = MountTable::read() else { return root };
         // A foreread mount there is this one, mounted in place.
-        let mount = mount_holding(&self.path).filter(|mount| !mount.is_foreread());
+        let mount = mounts.holding(&self.path).filter(|mount| !mount.is_foreread());
         let (Some(mount), Some(first)) = (mount, &self.first_mount) else { return root };
         if !is_stale && root.as_ref().is_some_and(|root| root.mount_id == mount.id) {
             return root;
         }
         // The bare directory under an unmounted NAS must not pass for it.
         let is_bare = !mount.point.starts_with(&first.point) && !mount.is_remote();
-        let opened = if is_bare { None } else { self.open_root(Some(&mount)).ok() };
+        if !is_bare {
+            let identity = SourceIdentity::of(&self.path, &mounts);
+            *self.identity.write() = identity;
+        }
+        let opened = if is_bare { None } else { self.open_root(Some(mount)).ok() };
         if opened.is_none() {
             let _old = self.root.write().take();
         }
@@ -95,35 +133,45 @@ impl Posix {
 }
 
 impl Source for Posix {
-    fn open(&self, path: &[u8], flags: OFlags) -> Result<OwnedFd> {
+    fn open(&self, path: &[u8], flags: OFlags) -> Result<SourceFile> {
         let root = self.root.read().clone();
         let root = root.or_else(|| self.follow(true)).ok_or(Errno::NOTCONN)?;
-        match open_beneath(&root.fd, path, flags) {
+        let fd = match open_beneath(&root.fd, path, flags) {
             // The export may have been made anew.
             Err(errno @ (Errno::STALE | Errno::NOTCONN)) => {
                 open_beneath(&self.follow(true).ok_or(errno)?.fd, path, flags)
             }
             result => result,
-        }
+        }?;
+        Ok(SourceFile::new(fd, path))
     }
 
-    fn stat(&self, fd: &OwnedFd, freshness: Freshness) -> Result<Attr> {
-        let all_but_atime = StatxFlags::BASIC_STATS - StatxFlags::ATIME;
-        let version = StatxFlags::SIZE | StatxFlags::MTIME | StatxFlags::CTIME | StatxFlags::INO;
-        let (flags, wanted) = match freshness {
-            Freshness::AsShown => (AtFlags::empty(), StatxFlags::BASIC_STATS),
-            Freshness::AfterRead => (AtFlags::empty(), version),
-            Freshness::FromServer => (AtFlags::STATX_FORCE_SYNC, all_but_atime),
+    fn stat(&self, file: &SourceFile, freshness: Freshness) -> Result<Attr> {
+        let sync = match freshness {
+            Freshness::AsShown => AtFlags::empty(),
+            Freshness::FromServer => AtFlags::STATX_FORCE_SYNC,
         };
-        let stat = rustix::fs::statx(fd, "", flags | AtFlags::EMPTY_PATH, wanted)?;
+        // The access time comes as the client last knew it. To ask for it would cost a round trip after each read.
+        let wanted = StatxFlags::BASIC_STATS - StatxFlags::ATIME;
+        let stat = rustix::fs::statx(&file.fd, "", sync | AtFlags::EMPTY_PATH, wanted)?;
+        if FileType::from_raw_mode(stat.stx_mode.into()).is_file() && stat.stx_blksize != self.block_size() {
+            self.block_size.store(stat.stx_blksize, Relaxed);
+        }
+        let times = [stat.stx_atime, stat.stx_mtime, stat.stx_ctime].map(|time| time.tv_nsec);
+        if !self.has_shown_own_stamps.load(Relaxed) && !times.contains(&0) && times != [times[0]; 3] {
+            self.has_shown_own_stamps.store(true, Relaxed);
+        }
         Ok(attr_of(&stat, self.root_device.load(Relaxed)))
     }
 
-    fn read(&self, fd: &OwnedFd, range: Range<u64>, mode: ReadMode) -> Result<Bytes> {
-        super::reads::read(fd, range, mode, &self.is_paged)
+    fn read(&self, file: &SourceFile, range: Range<u64>, mode: ReadMode) -> Result<Bytes> {
+        // A local disk gains nothing from direct I/O.
+        let mode = if mode == ReadMode::Direct && self.is_local() { ReadMode::Exact } else { mode };
+        super::reads::read(&file.fd, range, mode, &self.is_paged)
     }
 
-    fn list(&self, dir: &OwnedFd, found: &mut dyn FnMut(&[u8], FileType) -> Result<()>) -> Result<()> {
+    fn list(&self, dir: &SourceFile, found: &mut dyn FnMut(&[u8], FileType) -> Result<()>) -> Result<()> {
+        let dir = &dir.fd;
         let mut buffer: Box<[MaybeUninit<u8>]> = Box::new_uninit_slice(LISTING_BUFFER_BYTES);
         let mut entries = RawDir::new(dir, &mut buffer);
         let omits_types = self.first_mount.as_ref().is_some_and(omits_types);
@@ -149,34 +197,20 @@ impl Source for Posix {
         Ok(())
     }
 
-    fn change(&self, fd: &OwnedFd, change: Change) -> Result<usize> {
-        change.apply(fd)
+    fn change(&self, file: &SourceFile, change: Change) -> Result<usize> {
+        change.apply(file)
     }
 
-    fn is_local(&self) -> bool {
-        self.first_mount.as_ref().is_some_and(|mount| LOCAL_FILE_SYSTEMS.contains(&mount.fs_type.as_str()))
-    }
-
-    fn follow_mount(&self) -> Option<u64> {
-        self.follow(false).map(|root| root.mount_id)
-    }
-
-    fn is_mounted(&self) -> bool {
-        self.root.read().is_some()
-    }
-
-    fn stand_in_ino(&self) -> Option<u64> {
-        self.root.read().as_ref()?.stand_in_ino
+    fn lasting_version(&self, version: Version) -> Option<Version> {
+        let Version { mtime, ctime, ino, .. } = version;
+        let ino = self.identity.read().lasting_ino(Stamps { mtime, ctime, ino })?;
+        Some(Version { ino, ..version })
     }
 }
 
 /// Whether its listings lack the types of entries, unless `ask_for_types` is called. NFS v4 has them by Linux 6.12.
 fn omits_types(mount: &MountEntry) -> bool {
-    let is_old_kernel = || {
-        let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        release.split('.').map_while(|number| number.parse::<u32>().ok()).lt([6, 12])
-    };
-    mount.fs_type == "nfs" || (mount.fs_type == "nfs4" && is_old_kernel())
+    mount.fs_type == "nfs" || (mount.fs_type == "nfs4" && is_linux_before([6, 12]))
 }
 
 /// Makes Linux's NFS client list the next entries with their types, which would otherwise cost a round trip each.
@@ -190,11 +224,6 @@ fn ask_for_types(dir: &OwnedFd, listed: &[u8]) {
             StatxFlags::TYPE,
         );
     }
-}
-
-/// A path to exactly this descriptor's file, for the calls that take no such descriptor.
-pub fn path_to(fd: &OwnedFd) -> String {
-    format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
 pub fn join(dir: &[u8], name: &[u8]) -> Vec<u8> {

@@ -12,37 +12,36 @@ use rustix::io::{Errno, Result};
 
 /// The kernel reads ahead no more than a mount's own window for one piece of advice, and this is the default.
 pub const ONE_REQUEST: u64 = 128 << 10;
+pub const PAGE: u64 = 4096;
 /// What direct I/O may ask of a buffer's address and length.
-const ALIGNMENT: usize = 4096;
+const ALIGNMENT: usize = PAGE as usize;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReadMode {
-    /// A whole file, through the source's page cache.
-    Whole,
-    /// A whole file by direct I/O where the source takes it, which spares a copy and its pages.
-    Direct,
-    /// Exactly this range, with none of the source's own read-ahead.
+    /// As a program would, with the source's page cache and its own read-ahead.
+    Natural,
+    /// This range and no more, asked for all at once.
     Exact,
-    /// As `Exact`, but it neither uses nor leaves pages in the source's cache.
-    Uncached,
+    /// As `Exact`, but it leaves no pages in the source's cache, as the bytes are kept elsewhere.
+    Transient,
+    /// From the start of the file, by direct I/O where the source takes it, which spares a copy and its pages.
+    Direct,
 }
 
 /// `is_paged` keeps whether the source's reads go through its page cache, once a read has told.
 pub fn read(fd: &OwnedFd, range: Range<u64>, mode: ReadMode, is_paged: &OnceLock<bool>) -> Result<Bytes> {
     let (offset, len) = (range.start, range.end - range.start);
-    if let Some(bytes) = (mode == ReadMode::Direct).then(|| read_direct(fd, len as usize)).flatten() {
+    if mode == ReadMode::Direct
+        && let Some(bytes) = read_direct(fd, len as usize)
+    {
         return Ok(bytes);
     }
     let advise = |offset, len, advice| _ = rustix::fs::fadvise(fd, offset, NonZeroU64::new(len), advice);
-    let drop_pages = || (mode == ReadMode::Uncached).then(|| advise(offset, len, Advice::DontNeed));
-    if matches!(mode, ReadMode::Exact | ReadMode::Uncached) {
-        advise(0, 0, Advice::Random);
-    }
-    drop_pages();
     // This sends for the whole range at once, in requests as large as the mount makes them. A plain read would ask
-    // for one window after another. Where reads bypass the page cache, it would fetch everything twice.
+    // for one window after another, and for more beyond. Where reads bypass the page cache, it would fetch everything twice.
     let find_out = || leaves_page(fd, offset).map(|leaves| *is_paged.get_or_init(|| leaves));
-    if len > ONE_REQUEST && is_paged.get().copied().or_else(find_out) != Some(false) {
+    let needs_advice = mode != ReadMode::Natural && range.end > ONE_REQUEST;
+    if needs_advice && is_paged.get().copied().or_else(find_out) != Some(false) {
         // Each piece of advice covers as much as one of the mount's requests, whose size is not known. So the starts
         // of the halves come before those of the quarters, and most find their pages on the way already.
         let mut pieces: Vec<u64> = (0..len.div_ceil(ONE_REQUEST)).collect();
@@ -52,13 +51,15 @@ pub fn read(fd: &OwnedFd, range: Range<u64>, mode: ReadMode, is_paged: &OnceLock
         }
     }
     let bytes = read_at(fd, offset, len as usize)?;
-    drop_pages();
+    if mode == ReadMode::Transient {
+        advise(offset, len, Advice::DontNeed);
+    }
     Ok(bytes.into())
 }
 
 /// Whether a read at `offset` leaves its page in the cache. `None` if there is nothing to read there.
 fn leaves_page(fd: &OwnedFd, offset: u64) -> Option<bool> {
-    let (start, mut residence) = (offset - offset % ONE_REQUEST, 0u8);
+    let (start, mut residence) = (offset - offset % PAGE, 0u8);
     read_at(fd, start, 1).ok()?.first()?;
     // SAFETY: the mapping is never read, and `mincore` writes one byte for its one page.
     unsafe {

@@ -6,7 +6,7 @@ use std::ffi::CString;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use foreread_fuse_shim::{Attr, Call, Errno, Result};
+use foreread_fuse_shim::{Attr, Call, Errno, Error, Result};
 use foreread_predictor::UserId;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -36,14 +36,11 @@ pub struct Credentials {
 pub struct User {
     pub id: UserId,
     pub credentials: Credentials,
-    /// Stands for the credentials in the cache's index.
-    pub fingerprint: u64,
 }
 
 pub struct Users {
     own: Arc<User>,
-    /// False where every caller is served as the mount's owner.
-    pub acts_as_callers: bool,
+    acts_as_callers: bool,
     known: Mutex<Known>,
 }
 
@@ -62,22 +59,23 @@ impl Credentials {
     }
 }
 
-impl User {
-    fn new(id: UserId, credentials: Credentials) -> Arc<User> {
-        let words = [credentials.uid, credentials.gid].into_iter().chain(credentials.groups.iter().copied());
-        let fingerprint = xxhash_rust::xxh3::xxh3_64(&words.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
-        Arc::new(User { id, credentials, fingerprint })
-    }
-}
-
 impl Users {
     pub fn new(acts_as_callers: bool) -> Users {
         let groups = rustix::process::getgroups().unwrap_or_default().iter().map(|g| g.as_raw()).collect();
         let (uid, gid) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        let own = User::new(UserId(0), Credentials { uid, gid, groups });
+        let own = Arc::new(User { id: UserId(0), credentials: Credentials { uid, gid, groups } });
         let by_credentials = HashMap::from([(own.credentials.clone(), own.clone())]);
         let known = Known { by_id: vec![own.clone()], by_credentials, by_thread: bounded(MAX_THREADS) };
         Users { own, acts_as_callers, known: Mutex::new(known) }
+    }
+
+    /// False where every caller is served as the mount's owner.
+    pub fn acts_as_callers(&self) -> bool {
+        self.acts_as_callers
+    }
+
+    pub fn is_own(&self, user: &User) -> bool {
+        user.id == self.own.id
     }
 
     /// A user who owns nothing and is in no group.
@@ -95,9 +93,9 @@ impl Users {
             return Ok(user.clone());
         }
         if known.by_id.len() >= MAX_USERS {
-            return Err(Errno::USERS.into());
+            return Err(Error::because(Errno::USERS, "the mount has met too many different users"));
         }
-        let user = User::new(UserId(known.by_id.len() as u32), credentials.clone());
+        let user = Arc::new(User { id: UserId(known.by_id.len() as u32), credentials: credentials.clone() });
         known.by_id.push(user.clone());
         known.by_credentials.insert(credentials, user.clone());
         Ok(user)
@@ -129,7 +127,7 @@ impl Users {
         user: &User,
         work: impl FnOnce() -> rustix::io::Result<T>,
     ) -> rustix::io::Result<T> {
-        if user.id == self.own.id {
+        if self.is_own(user) {
             return work();
         }
         let (theirs, own) = (&user.credentials, &self.own.credentials);

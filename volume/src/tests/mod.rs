@@ -10,14 +10,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use foreread_fuse_shim::{Attr, Call, Connection, FileSystem, HandleId, Ino, Kernel, Name, Result};
+use foreread_fuse_shim::{
+    Attr, Call, Connection, FileSystem, HandleId, Ino, Kernel, Name, ReadRequest, Result,
+};
 use rustix::fs::OFlags;
 use tempfile::TempDir;
 
-use super::fetch::{BACKGROUND, is_stale};
+use super::locator::is_stale;
+use super::metadata::BACKGROUND;
+use super::source::Posix;
 use super::source::fake::Fake;
 use super::{Inheritance, Volume};
 use crate::config::Config;
+use crate::events::Purpose;
+use crate::namespace::id_of;
 
 const ROOT: Ino = 1;
 
@@ -36,7 +42,7 @@ fn call() -> Call {
 
 /// Waits until a further write would move a file's stamps.
 fn settle() {
-    std::thread::sleep(Duration::from_millis(30));
+    std::thread::sleep(Duration::from_millis(80));
 }
 
 impl Bench {
@@ -55,6 +61,7 @@ impl Bench {
             cache_size,
             memory: 2 << 20,
             metadata_ttl: Some(Duration::from_secs(3600)),
+            ttl_covers_all_files: false,
             read_only: false,
             allow_other: false,
             passthrough: false,
@@ -78,9 +85,10 @@ impl Bench {
             fd_store: [ends.0.into(), ends.1.into()],
             restarts: 0,
         };
-        let source = Arc::new(Fake::new(&source));
+        let posix = Arc::new(Posix::new(&source).unwrap());
+        let source = Arc::new(Fake::new(posix.clone()));
         Bench {
-            volume: Volume::start_on(source.clone(), &config, Arc::new(kernel), inherited).unwrap(),
+            volume: Volume::start_on((posix, source.clone()), &config, Arc::new(kernel), inherited).unwrap(),
             source,
             dir,
         }
@@ -117,7 +125,8 @@ impl Bench {
     }
 
     fn read(&self, handle: HandleId, offset: u64, len: u32) -> Result<Vec<u8>> {
-        Ok(self.volume.fs.read(&call(), handle, offset, len)?.to_vec())
+        let request = ReadRequest { handle, range: offset..offset + u64::from(len), fills_pages: false };
+        Ok(self.volume.fs.read(&call(), &request)?.to_vec())
     }
 
     fn close(&self, handle: HandleId) {
@@ -133,6 +142,18 @@ impl Bench {
         let (_, handle) = self.open(path, flags | OFlags::WRONLY).unwrap();
         self.volume.fs.write(&call(), handle, 0, bytes, flags.contains(OFlags::APPEND)).unwrap();
         self.close(handle);
+    }
+
+    /// Fetches a sample as the plan does, which holds no gate.
+    fn prefetch(&self, ino: Ino) -> Result<Option<u64>> {
+        let parts = &self.volume.parts;
+        parts.prefetch.whole(
+            &parts.client.actor(&call())?.ahead(),
+            id_of(ino),
+            Purpose::Prefetch,
+            true,
+            || true,
+        )
     }
 
     fn rename(&self, from: &str, to: &str) {

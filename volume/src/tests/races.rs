@@ -11,8 +11,6 @@ use foreread_fuse_shim::{
 use rustix::fs::OFlags;
 
 use super::{Bench, ROOT, call, settle};
-use crate::events::Purpose;
-use crate::fetch::Fetched;
 use crate::namespace::id_of;
 use crate::source::fake::Op;
 
@@ -34,12 +32,6 @@ fn writable(bench: &Bench, path: &str) -> File {
     File::options().write(true).open(bench.elsewhere(path)).unwrap()
 }
 
-/// Fetches as a prefetch does, which holds no gate.
-fn prefetch(bench: &Bench, ino: u64) -> Fetched {
-    let fetch = bench.volume.fetch;
-    fetch.files.fetch(&fetch.actor(&call()).unwrap().ahead(), id_of(ino), Purpose::Prefetch).unwrap()
-}
-
 fn listing(bench: &Bench, dir: u64) -> Vec<String> {
     let entries = bench.volume.fs.read_dir(
         &call(),
@@ -51,14 +43,42 @@ fn listing(bench: &Bench, dir: u64) -> Vec<String> {
 }
 
 #[test]
-fn an_overwrite_just_before_a_read_or_its_check_gives_estale() {
-    for op in [Op::Read, Op::Stat] {
-        let bench = Bench::new(TINY, &[("file", &large())]);
-        let ((_, handle), theirs) = (bench.open("file", OFlags::RDONLY).unwrap(), writable(&bench, "file"));
-        assert_eq!(bench.read(handle, 3 * MIB, 4).unwrap(), [1; 4]);
-        bench.source.before_next(op, move || overwrite_keeping_mtime(&theirs, &vec![2; 8 * MIB as usize]));
-        assert_eq!(bench.read(handle, 6 * MIB, 4), Err(Errno::STALE.into()));
-        assert_eq!(bench.read(handle, MIB, 4), Err(Errno::STALE.into()));
+fn bytes_that_an_overwrite_overtakes_are_never_kept_and_their_handle_goes_on_with_the_source() {
+    for (op, size) in [(Op::Read, 4), (Op::Read, 8 * MIB as usize), (Op::Stat, 8 * MIB as usize)] {
+        let bench = Bench::new(ROOMY, &[("file", &vec![1; size])]);
+        let ((ino, handle), theirs) = (bench.open("file", OFlags::RDONLY).unwrap(), writable(&bench, "file"));
+        bench.source.before_next(op, move || overwrite_keeping_mtime(&theirs, &vec![2; size]));
+        bench.read(handle, 0, 4).unwrap();
+        bench.volume.parts.keeper.flush();
+        assert!(bench.volume.parts.store.get(id_of(ino)).is_none());
+        assert_eq!(bench.read(handle, 0, 4).unwrap(), [2; 4]);
+    }
+}
+
+#[test]
+fn a_miss_is_one_read_of_the_source_and_waits_for_no_check() {
+    let bench = Bench::new(ROOMY, &[("file", &large())]);
+    let (_, handle) = bench.open("file", OFlags::RDONLY).unwrap();
+    let check = bench.source.stall_next(Op::Stat);
+    assert_eq!(bench.read(handle, 3 * MIB, 4).unwrap(), [1; 4]);
+    check.await_call();
+    assert_eq!(
+        (bench.source.calls(Op::Read), bench.volume.parts.counters.source_bytes_read.get()),
+        (1, 4096)
+    );
+}
+
+#[test]
+fn only_a_planned_file_is_opened_without_the_source() {
+    let bench = Bench::new(ROOMY, &[("sample.jpg", b"1"), ("other.jpg", b"2"), ("last.ckpt", b"3")]);
+    for name in ["sample.jpg", "last.ckpt"] {
+        bench.prefetch(bench.look_up(&call(), name).unwrap()).unwrap();
+    }
+    for (name, opens) in [("sample.jpg", 0), ("other.jpg", 1), ("last.ckpt", 1)] {
+        bench.content(name).unwrap();
+        let before = bench.source.calls(Op::Open);
+        bench.content(name).unwrap();
+        assert_eq!(bench.source.calls(Op::Open) - before, opens, "{name}");
     }
 }
 
@@ -80,7 +100,7 @@ fn a_chmod_touch_or_link_just_before_a_read_does_not_disturb_it() {
 }
 
 #[test]
-fn a_small_file_rewritten_between_its_open_and_its_read_is_fetched_again() {
+fn a_small_file_rewritten_between_its_open_and_its_read_is_read_as_it_is_now() {
     let bench = Bench::new(ROOMY, &[("file", b"old")]);
     let path = bench.elsewhere("file");
     bench.source.before_next(Op::Read, move || fs::write(path, b"longer").unwrap());
@@ -93,7 +113,7 @@ fn a_prefetch_that_a_write_overtakes_leaves_no_old_copy() {
     let ino = bench.look_up(&call(), "file").unwrap();
     scope(|scope| {
         let stall = bench.source.stall_next(Op::Read);
-        scope.spawn(|| prefetch(&bench, ino));
+        scope.spawn(|| bench.prefetch(ino));
         stall.await_call();
         bench.write("file", OFlags::empty(), b"new");
     });
@@ -104,7 +124,8 @@ fn a_prefetch_that_a_write_overtakes_leaves_no_old_copy() {
 fn a_reader_whose_open_a_writer_overtakes_sees_all_that_it_writes() {
     let bench = Bench::new(ROOMY, &[("log", b"1")]);
     let (ino, reader) = scope(|scope| {
-        let stall = bench.source.stall_next(Op::Read);
+        bench.look_up(&call(), "log").unwrap();
+        let stall = bench.source.stall_next(Op::Open);
         let opening = scope.spawn(|| bench.open("log", OFlags::RDONLY).unwrap());
         stall.await_call();
         bench.write("log", OFlags::APPEND, b"2");
@@ -141,14 +162,7 @@ fn an_unlink_waits_for_a_prefetch_to_let_go_of_its_file() {
     let ino = bench.look_up(&call(), "file").unwrap();
     scope(|scope| {
         let stall = bench.source.stall_next(Op::Read);
-        scope.spawn(|| {
-            bench
-                .volume
-                .fetch
-                .files
-                .fetch(&bench.volume.fetch.actor(&call()).unwrap().ahead(), id_of(ino), Purpose::Prefetch)
-                .is_ok()
-        });
+        scope.spawn(|| bench.prefetch(ino));
         stall.await_call();
         scope.spawn(|| bench.volume.fs.remove(&call(), &bench.name("file"), false).unwrap());
         settle();
@@ -179,7 +193,7 @@ fn a_fetch_whose_directory_is_renamed_under_it_finds_the_file() {
     let ino = bench.look_up(&call(), "old/file").unwrap();
     scope(|scope| {
         let stall = bench.source.stall_next(Op::Open);
-        let fetching = scope.spawn(|| prefetch(&bench, ino).bytes);
+        let fetching = scope.spawn(|| bench.prefetch(ino).unwrap());
         stall.await_call();
         bench.rename("old", "new");
         drop(stall);
@@ -226,6 +240,7 @@ fn a_link_keeps_the_number_and_the_copy_of_its_file() {
         bench.look_up(&call(), "file").unwrap(),
         bench.content("file").map(|_| bench.source.calls(Op::Read)).unwrap(),
     );
+    bench.volume.parts.keeper.flush();
     let link = bench.volume.fs.make(&call(), &bench.name("link"), &NewNode::Link(ino)).unwrap().attr.ino;
     assert_eq!([bench.stat(ino).ino, bench.stat(link).ino], [ino; 2]);
     assert_eq!((bench.content("file").unwrap(), bench.source.calls(Op::Read)), (b"bytes".to_vec(), reads));
@@ -247,8 +262,8 @@ fn a_write_that_the_source_refuses_is_never_served() {
 #[test]
 fn readers_that_find_no_descriptor_share_one_open() {
     let bench = &Bench::new(TINY, &[("file", &large())]);
-    let (ino, handle) = bench.open("file", OFlags::RDONLY).unwrap();
-    bench.volume.fetch.handles.inode(ino).unwrap().origin.drop_source();
+    let (_, handle) = bench.open("file", OFlags::RDONLY).unwrap();
+    bench.volume.parts.descriptors.close(&bench.volume.parts.handles.get(handle).unwrap());
     let (stall, opens) = (bench.source.stall_next(Op::Open), bench.source.calls(Op::Open));
     scope(|scope| {
         for chunk in [1, 3, 6] {

@@ -1,0 +1,58 @@
+//! The kernel's page cache of open inodes, which their mappings read.
+
+use std::sync::Arc;
+
+use foreread_fuse_shim::{Kernel, Pool};
+
+use crate::handles::{Handles, Inode};
+use crate::store::Content;
+use crate::version::Version;
+
+const MAX_DROPPERS: usize = 16;
+
+pub struct Pages {
+    kernel: Arc<Kernel>,
+    handles: Arc<Handles>,
+    droppers: Pool,
+}
+
+impl Pages {
+    pub fn new(kernel: Arc<Kernel>, handles: Arc<Handles>) -> Pages {
+        Pages { kernel, handles, droppers: Pool::new("pages", MAX_DROPPERS) }
+    }
+
+    /// It waits for the inode's reads in flight, so none of them may call it.
+    pub fn drop_now(&self, inode: &Inode) {
+        self.drop_unless_of(inode, None);
+    }
+
+    pub fn drop_soon(self: &Arc<Self>, inode: &Arc<Inode>) {
+        if inode.has_pages() {
+            let (pages, inode) = (self.clone(), inode.clone());
+            self.droppers.spawn(move || pages.drop_now(&inode));
+        }
+    }
+
+    /// As `drop_now`, unless that was last done while the file had this version.
+    pub fn drop_unless_of(&self, inode: &Inode, version: Option<Version>) {
+        let mut dropped_at = inode.lock_pages();
+        if version.is_some() && *dropped_at == version {
+            return;
+        }
+        if inode.take_pages() {
+            self.kernel.forget_pages(inode.ino);
+        }
+        *dropped_at = version.filter(Version::is_settled);
+    }
+
+    /// Gives whole pages of the content to the inodes that read it. A fault on one then reads nothing around it either.
+    pub fn store(&self, content: &Content, offset: u64, bytes: &[u8]) {
+        for inode in self.handles.inodes_of(content.file) {
+            let _turn = inode.lock_pages();
+            if inode.backing_id().is_none() && inode.content().is_some_and(|read| read.key == content.key) {
+                inode.note_pages();
+                self.kernel.store_pages(inode.ino, offset, bytes);
+            }
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Handles that only read. Their open is the source's own, unless the plan has checked the file ahead.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use foreread_fuse_shim::{Call, Errno, Error, Ino, Kernel, Result};
+use foreread_predictor::{Event, FileId, Reader, Served};
+use foreread_proto::trace::Record;
+use rustix::fs::{Access, OFlags};
+
+use super::lookup::Lookups;
+use super::retries::Retries;
+use crate::coherence::Coherence;
+use crate::counters::Counters;
+use crate::events::Events;
+use crate::fetch::{AccessTimes, Checked, Files, KeptOpen, Prefetch, Ranges, ReadAhead};
+use crate::handles::{Backing, Descriptors, Handle, Handles, Offer, Opener, TO_EXECUTE};
+use crate::metadata::{Metadata, StatAhead};
+use crate::namespace::{Namespace, id_of};
+use crate::source::{Actor, Client};
+use crate::store::{Content, Store};
+
+/// A larger copy from an earlier run is checked range by range as it is read, so that its open is quick.
+const MAX_CHECKED_AT_OPEN: u64 = 256 << 20;
+
+pub struct Readers {
+    pub names: Arc<Namespace>,
+    pub metadata: Arc<dyn Metadata>,
+    pub client: Arc<Client>,
+    pub store: Arc<Store>,
+    pub files: Arc<Files>,
+    pub ranges: Arc<Ranges>,
+    pub prefetch: Arc<Prefetch>,
+    pub kept_open: Arc<KeptOpen>,
+    pub read_ahead: Arc<ReadAhead>,
+    pub access_times: Arc<AccessTimes>,
+    pub handles: Arc<Handles>,
+    pub descriptors: Arc<Descriptors>,
+    pub coherence: Arc<Coherence>,
+    pub events: Arc<Events>,
+    pub counters: Arc<Counters>,
+    pub lookups: Arc<Lookups>,
+    pub retries: Arc<Retries>,
+    pub stat_ahead: Arc<StatAhead>,
+    /// `None` where the kernel does not read copies by itself.
+    pub passthrough: Option<Arc<Kernel>>,
+}
+
+impl Readers {
+    pub fn open(&self, call: &Call, ino: Ino, mut opener: Opener, is_last_try: bool) -> Result<Arc<Handle>> {
+        let (actor, file, start) = (opener.actor(), id_of(ino), Instant::now());
+        if opener.flags.contains(TO_EXECUTE) && self.client.users().acts_as_callers() {
+            self.metadata.check_access(call, &actor, file, Access::EXEC_OK)?;
+        }
+        let reader = Reader { thread: call.thread, user: actor.user.id };
+        if let Some(checked) = self.checked_ahead(&actor, file) {
+            let served = self.served(file);
+            let handle =
+                self.attach(call, ino, Opener { reader: Some(reader), ..opener }, checked, is_last_try)?;
+            self.announce(file, reader, served);
+            return Ok(handle);
+        }
+        call.may_wait()?;
+        // The predictor hears only of files that can be cached.
+        opener.reader = Some(reader).filter(|_| !self.is_being_written(file));
+        let announced = opener.reader.inspect(|&reader| self.announce(file, reader, self.served(file)));
+        let opened = self
+            .check(&opener, ino, is_last_try)
+            .and_then(|checked| self.attach(call, ino, opener, checked, is_last_try));
+        match (&opened, announced) {
+            (Ok(handle), _) => handle.note_wait(start.elapsed()),
+            (Err(_), Some(reader)) => {
+                self.events.tell(Event::Close { file, reader, waited: start.elapsed(), bytes_read: Some(0) })
+            }
+            (Err(_), None) => {}
+        }
+        opened
+    }
+
+    fn is_being_written(&self, file: FileId) -> bool {
+        let source_ino = self.names.read().attr(file).map(|attr| attr.ino);
+        let has_writer = || source_ino.is_some_and(|source_ino| self.handles.has_writer(source_ino));
+        if has_writer() {
+            self.handles.await_release(file, |other| other.writes() && other.is_flushed());
+        }
+        has_writer()
+    }
+
+    /// An earlier check, if it still answers for the source, and if no read will have to open the file by its name.
+    fn checked_ahead(&self, actor: &Actor, file: FileId) -> Option<Checked> {
+        let mut checked = self.files.trusted_for_reader(actor, file)?;
+        let content = checked.content.as_ref()?;
+        if content.is_whole() || (content.is_small() && self.ranges.is_fetching(content)) {
+            return Some(checked);
+        }
+        checked.source = Some(self.kept_open.get(actor, content)?);
+        Some(checked)
+    }
+
+    fn check(&self, opener: &Opener, ino: Ino, is_last_try: bool) -> Result<Checked> {
+        let (actor, file) = (opener.actor(), id_of(ino));
+        self.prefetch.await_check(file);
+        if let Some(checked) = self.checked_ahead(&actor, file) {
+            return Ok(checked);
+        }
+        let looked_up = self.names.read().attr(file);
+        let checked = self.files.check_for_reader(&actor, file)?;
+        if is_last_try {
+            return Ok(checked);
+        }
+        // If another file has taken the name, the handle belongs on that one's inode.
+        self.names.read().resolve(ino)?;
+        if opener.flags.contains(TO_EXECUTE) && looked_up.is_none_or(|attr| attr.size != checked.attr.size) {
+            return Err(Error::because(Errno::STALE, "the kernel would map the program at its old length"));
+        }
+        Ok(checked)
+    }
+
+    fn attach(
+        &self,
+        call: &Call,
+        ino: Ino,
+        opener: Opener,
+        checked: Checked,
+        is_last_try: bool,
+    ) -> Result<Arc<Handle>> {
+        let Checked { attr, stamp, content, source } = checked;
+        let (actor, open) = (opener.actor(), self.handles.inode(ino));
+        let backing = match (&content, &open) {
+            (Some(content), None) => self.pass_through(call, &opener, content)?,
+            _ => None,
+        };
+        let is_unchanged = || self.names.still_holds(id_of(ino), &stamp);
+        let offer = Offer { content: content.clone(), backing };
+        let handle = self.handles.attach(ino, opener, attr, offer, is_last_try, is_unchanged)?;
+        let inode = &handle.inode;
+        if let Some(source) = source {
+            self.descriptors.keep(&handle, source);
+        }
+        if inode.backing_id().is_none() && inode.handles().len() > 1 {
+            self.coherence.observe(&actor, inode, &attr);
+            self.handles.set_content(inode, content.clone(), is_unchanged);
+        }
+        if !inode.reads_version_of(&attr) || self.names.read().ino(inode.file) != ino {
+            self.coherence.notices.forget_attrs(ino);
+        }
+        if let Some(content) = &content {
+            self.access_times.note_use(&actor, content, &attr);
+        }
+        self.counters.passthrough_opens.add(inode.backing_id().is_some().into());
+        Ok(handle)
+    }
+
+    /// A reader that is passed through cannot be called back, so that is only for files which are not expected to change.
+    fn pass_through(&self, call: &Call, opener: &Opener, content: &Content) -> Result<Option<Backing>> {
+        let Some(kernel) = self.passthrough.as_ref().filter(|_| content.size > 0 && content.disk.is_whole())
+        else {
+            return Ok(None);
+        };
+        let names = self.names.read();
+        let is_at_rest =
+            names.parent(content.file).is_some_and(|dir| names.is_at_rest(dir, content.version()));
+        let is_expected_to_stay =
+            is_at_rest && (!content.is_small() || names.trusted_attr(content.file).is_some());
+        drop(names);
+        // O_DIRECT would hold the reader to the cache disk's alignment.
+        if !is_expected_to_stay || opener.flags.contains(OFlags::DIRECT) || !self.retries.allows_passthrough()
+        {
+            return Ok(None);
+        }
+        self.store.directory().may_read(call)?;
+        let copy = content.disk.open();
+        if !content.disk.is_checked() && content.size <= MAX_CHECKED_AT_OPEN {
+            call.may_wait()?;
+            content.disk.check();
+        }
+        Ok(copy.filter(|_| content.disk.is_checked()).and_then(|copy| Backing::open(kernel, copy)))
+    }
+
+    fn served(&self, file: FileId) -> Served {
+        match self.store.get(file) {
+            Some(content) if content.is_whole() => Served::Hit,
+            _ if self.prefetch.is_in_flight(file) => Served::Late,
+            _ => Served::Miss,
+        }
+    }
+
+    fn announce(&self, file: FileId, reader: Reader, served: Served) {
+        let (counters, waited) = (&self.counters, self.lookups.take_wait(file));
+        self.stat_ahead.end_streaks(reader.thread);
+        self.events.tell(Event::Open { file, reader, served, waited });
+        counters.opens.add(1);
+        counters.hits.add((served == Served::Hit).into());
+        counters.late.add((served == Served::Late).into());
+        counters.stalled.add_time(waited);
+        counters.open_lookup_wait.add_time(waited);
+        counters.pids_hidden.store(reader.thread == 0, Relaxed);
+    }
+
+    pub fn note_close(&self, handle: &Handle, is_last: bool) {
+        let (inode, file, usage) = (&handle.inode, handle.inode.file, handle.usage());
+        self.read_ahead.settle(file, &handle.streams, true);
+        if let Some(reader) = handle.reader {
+            let bytes_read = inode.backing_id().is_none().then_some(usage.bytes_read);
+            self.counters.stalled.add_time(usage.waited);
+            self.events.tell(Event::Close { file, reader, waited: usage.waited, bytes_read });
+            if usage.skips > 0 {
+                self.events.trace(Record::Skipped { file, skips: usage.skips });
+            }
+        }
+        let is_left_alone = is_last && !self.prefetch.is_in_flight(file);
+        let Some(content) = inode.content().filter(|content| is_left_alone && !content.disk.is_whole())
+        else {
+            return;
+        };
+        if !content.is_small() {
+            self.store.memory().drop_passing(&content);
+            self.kept_open.drop_unused_content(file);
+        } else if !content.is_whole() {
+            // The predictor counts a small file as all there or not at all.
+            self.store.discard(&content);
+        }
+    }
+}
