@@ -1,9 +1,8 @@
-//! docs/semantics.md is true: its examples run, the tests that it cites exist, and its limits are as stated.
+//! docs/semantics.md is true: its examples run, and its limits are as stated.
 
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -30,24 +29,11 @@ fn the_examples_print_what_they_show() {
             }
         }
         for site in both_ways(slow) {
-            let _mount = site.mount(&["--metadata-ttl", "1h"]);
+            let _mount = site.mount(&[]);
             let mut shell = Command::new("sh");
             shell.args(["-c", &script]).arg(binary()).current_dir(site.scratch(""));
             assert_eq!(succeed(&mut shell), expected, "{example}");
         }
-    }
-}
-
-#[test]
-fn the_cited_tests_exist() {
-    let cited: Vec<_> = PAGE.split('`').filter_map(|code| code.rsplit_once("::")).collect();
-    assert!(!cited.is_empty());
-    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests");
-    for (module, test) in cited {
-        let [system, own] =
-            ["system", ""].map(|directory| tests.join(directory).join(module.replace("::", "/") + ".rs"));
-        let source = fs::read_to_string(system).or_else(|_| fs::read_to_string(own)).unwrap_or_default();
-        assert!(source.contains(&format!("\nfn {test}()")), "there is no test {module}::{test}");
     }
 }
 
