@@ -1,4 +1,4 @@
-//! A mount namespace with no process in it, which holds an in-place mount for runs to copy.
+//! What holds an in-place mount for runs to copy: as a rule, a mount namespace with no process in it.
 //!
 //! The mount is made outside it, and bound in. One made inside a user namespace could not name the source's other
 //! owners.
@@ -10,9 +10,9 @@ use std::{fs, io};
 use anyhow::Context;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::io::Errno;
-use rustix::mount::{MountPropagationFlags, OpenTreeFlags, mount_bind, mount_change, open_tree};
+use rustix::mount::{OpenTreeFlags, mount_bind, open_tree};
 use rustix::process::{chroot, fchdir, getegid, geteuid};
-use rustix::thread::{UnshareFlags, move_into_link_name_space};
+use rustix::thread::{CapabilitySet, UnshareFlags, capabilities, move_into_link_name_space};
 
 use super::reply::{self, NoNamespace};
 use crate::mount::namespace::{keep_mounts_inside, unshare};
@@ -24,12 +24,26 @@ const FORBIDDING_SYSCTLS: [(&str, &str); 3] = [
     ("kernel.apparmor_restrict_unprivileged_userns", "1"),
 ];
 
-pub struct Anchor {
-    mounts: OwnedFd,
-    /// The root directory in that namespace.
-    root: OwnedFd,
-    /// Absent for root. All runs enter the same one, as only then may their ranks read each other's memory.
-    users: Option<OwnedFd>,
+pub enum Anchor {
+    Namespace {
+        mounts: OwnedFd,
+        /// The root directory in that namespace.
+        root: OwnedFd,
+        /// Absent for root. All runs enter the same one, as only then may their ranks read each other's memory.
+        users: Option<OwnedFd>,
+    },
+    /// A copy of the mount for one run alone, where no namespace can be entered.
+    Copy(OwnedFd),
+}
+
+/// A container's root may have the right to make namespaces, but not the one to enter them.
+pub fn can_enter_namespaces() -> bool {
+    let held = capabilities(None).map_or(CapabilitySet::empty(), |held| held.effective);
+    held.contains(CapabilitySet::SYS_CHROOT) || !held.contains(CapabilitySet::SYS_ADMIN)
+}
+
+fn copy_of(mount: &Path) -> rustix::io::Result<OwnedFd> {
+    open_tree(CWD, mount, OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
 }
 
 /// Whether a mount can be copied from one namespace to another, as from Linux 5.2.
@@ -40,11 +54,15 @@ pub fn can_copy_mounts() -> bool {
 impl Anchor {
     /// Shows the mount at `staging` over `source`. This process must have one thread.
     pub fn new(staging: &Path, source: &Path) -> anyhow::Result<Anchor> {
+        if !can_enter_namespaces() {
+            let refusal = |errno| {
+                NoNamespace(format!("cannot copy the mount ({errno}), and CAP_SYS_CHROOT is not held"))
+            };
+            return Ok(Anchor::Copy(copy_of(staging).map_err(refusal)?));
+        }
         let bind = || {
             keep_mounts_inside(source)?;
-            mount_bind(staging, source)?;
-            // Otherwise what one run mounts on its copy would show in the others.
-            anyhow::Ok(mount_change(source, MountPropagationFlags::PRIVATE)?)
+            Ok(mount_bind(staging, source)?)
         };
         let made = reply::from_child(|| {
             let has_own_users = enter_new_namespace(bind)?;
@@ -58,51 +76,66 @@ impl Anchor {
         Anchor::from_descriptors(made).context("cannot make a mount namespace")
     }
 
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [&self.mounts, &self.root].into_iter().chain(&self.users).map(OwnedFd::as_fd)
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        match self {
+            Anchor::Namespace { mounts, root, users } => {
+                [mounts, root].into_iter().chain(users).map(OwnedFd::as_fd).collect()
+            }
+            Anchor::Copy(copy) => vec![copy.as_fd()],
+        }
     }
 
     pub fn from_descriptors(descriptors: impl IntoIterator<Item = OwnedFd>) -> Option<Anchor> {
         let mut descriptors = descriptors.into_iter();
-        Some(Anchor { mounts: descriptors.next()?, root: descriptors.next()?, users: descriptors.next() })
+        Some(match (descriptors.next()?, descriptors.next()) {
+            (mounts, Some(root)) => Anchor::Namespace { mounts, root, users: descriptors.next() },
+            (copy, None) => Anchor::Copy(copy),
+        })
     }
 
     pub fn has_user_namespace(&self) -> bool {
-        self.users.is_some()
+        matches!(self, Anchor::Namespace { users: Some(_), .. })
     }
 
     /// A path that leads to the mount from this process, while the anchor lives.
     pub fn path_to(&self, source: &Path) -> PathBuf {
-        let root = PathBuf::from(format!("/proc/self/fd/{}", self.root.as_raw_fd()));
-        root.join(source.strip_prefix("/").unwrap_or(source))
+        match self {
+            Anchor::Namespace { root, .. } => path_of(root).join(source.strip_prefix("/").unwrap_or(source)),
+            Anchor::Copy(copy) => path_of(copy),
+        }
     }
 
     /// The user keeps their ids and groups. The capabilities that come with the namespace end at the next `exec`.
     pub fn enter_user_namespace(&self) -> rustix::io::Result<()> {
-        self.users.iter().try_for_each(|users| move_into_link_name_space(users.as_fd(), None))
+        let Anchor::Namespace { users: Some(users), .. } = self else { return Ok(()) };
+        move_into_link_name_space(users.as_fd(), None)
     }
 
     /// It leaves the working directory at the root.
     pub fn enter(&self) -> rustix::io::Result<()> {
+        let Anchor::Namespace { mounts, root, .. } = self else { return Err(Errno::PERM) };
         self.enter_user_namespace()?;
-        move_into_link_name_space(self.mounts.as_fd(), None)?;
+        move_into_link_name_space(mounts.as_fd(), None)?;
         // Entering a namespace undoes a chroot.
-        fchdir(&self.root)?;
+        fchdir(root)?;
         chroot(".")
     }
 
     /// A copy of the mount that is in no namespace yet. This process must have one thread.
     pub fn copy_mount(&self, source: &Path) -> anyhow::Result<OwnedFd> {
+        if let Anchor::Copy(copy) = self {
+            return Ok(copy.try_clone()?);
+        }
         let copy = || {
             self.enter()?;
-            Ok(vec![open_tree(
-                CWD,
-                source,
-                OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC,
-            )?])
+            Ok(vec![copy_of(source)?])
         };
         reply::from_child(copy)?.pop().context("cannot copy the mount")
     }
+}
+
+pub fn path_of(descriptor: &OwnedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", descriptor.as_raw_fd()).into()
 }
 
 /// Calls `bind` in a new mount namespace, and tells whether that took a user namespace.

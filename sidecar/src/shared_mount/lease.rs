@@ -16,9 +16,11 @@ use rustix::mount::{UnmountFlags, unmount};
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::anchor::Anchor;
+use super::member::clear_mount_point;
 use super::reply;
-use super::roster::Roster;
+use super::roster::{Role, Roster};
 use crate::children::await_input;
+use crate::mount::preflight::is_dead;
 use crate::settings::Launch;
 
 /// Dropping it ends the hold. If that was the last, it waits until the mount has saved its work.
@@ -111,6 +113,10 @@ impl Drop for Lease {
         }
         let _ = self.socket.shutdown(Shutdown::Write);
         await_input([Some(self.socket.as_fd())], None);
+        // Every member was killed, and none was left to unmount.
+        if self.launch.in_place.is_none() && !self.roster.has_other(Role::Member) && is_dead(self.point()) {
+            clear_mount_point(&self.launch);
+        }
     }
 }
 

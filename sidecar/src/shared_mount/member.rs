@@ -193,7 +193,7 @@ impl Member {
     }
 }
 
-fn clear_mount_point(launch: &Launch) {
+pub fn clear_mount_point(launch: &Launch) {
     if launch.in_place.is_some() {
         return;
     }

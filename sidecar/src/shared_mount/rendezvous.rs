@@ -9,15 +9,15 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use foreread_host::mount_table::MountTable;
 use foreread_host::paths::shown;
 use rustix::process::{getegid, geteuid, getgroups};
 
-use super::anchor::can_copy_mounts;
+use super::anchor::{can_copy_mounts, can_enter_namespaces};
 use super::reply;
 use super::roster::Role;
 use super::share::Share;
@@ -39,7 +39,8 @@ pub enum Outcome {
 
 pub fn meet(wanted: &Launch) -> anyhow::Result<Outcome> {
     let (source, mounts) = (&wanted.config.source, MountTable::read()?);
-    let Some(holder) = mounts.holding(source) else { return Ok(Outcome::First(None)) };
+    let can_share = wanted.in_place.is_none() || can_enter_namespaces();
+    let Some(holder) = mounts.holding(source).filter(|_| can_share) else { return Ok(Outcome::First(None)) };
     let candidates = source.ancestors().take_while(|dir| dir.starts_with(&holder.point));
     let mut addresses = Vec::new();
     for dir in candidates {
@@ -66,7 +67,7 @@ fn try_each(addresses: &[(&Path, SocketAddr)], wanted: &Launch) -> Option<Outcom
         };
         match join(&socket, wanted) {
             Ok(share) => return Some(Outcome::Joined(Box::new(share?))),
-            Err(cause) => obstacle = Some((dir, cause)),
+            Err(cause) => obstacle = Some((dir.to_path_buf(), cause)),
         }
     }
     let listener = match vacant.map(listen).transpose() {
@@ -77,14 +78,24 @@ fn try_each(addresses: &[(&Path, SocketAddr)], wanted: &Launch) -> Option<Outcom
         }
         bound => bound.ok().flatten(),
     };
-    if let Some((dir, cause)) = obstacle {
+    let inner =
+        || Some((mount_inside(&wanted.config.source)?, anyhow!("that is only a part of this source")));
+    if let Some((dir, cause)) = obstacle.or_else(inner) {
         tracing::warn!(
             "another run has a mount of {}, but {cause:#}; this run gets its own, so the two must not share a \
              mapped file, such as an LMDB or an SQLite database in WAL mode",
-            shown(dir)
+            shown(&dir)
         );
     }
     Some(Outcome::First(listener))
+}
+
+/// Where another run has a mount in place, below `source`.
+fn mount_inside(source: &Path) -> Option<PathBuf> {
+    MountTable::of_other_namespaces().find_map(|(_, mounts)| {
+        let mut points = mounts.foreread_mounts().map(|entry| &entry.point);
+        points.find(|point| *point != source && point.starts_with(source)).cloned()
+    })
 }
 
 fn listen(address: &SocketAddr) -> io::Result<UnixListener> {

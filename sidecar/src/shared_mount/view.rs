@@ -1,7 +1,7 @@
 //! A run's own mount namespace: the caller's mounts, with a shared mount over each source.
 
 use std::env;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
@@ -9,11 +9,12 @@ use foreread_host::mount_table::{MountEntry, MountTable};
 use foreread_host::paths::shown;
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{
-    MountFlags, MoveMountFlags, mount_bind_recursive, mount_move, mount_remount, move_mount,
+    MountFlags, MountPropagationFlags, MoveMountFlags, mount_bind_recursive, mount_change, mount_move,
+    mount_remount, move_mount,
 };
 use rustix::thread::UnshareFlags;
 
-use super::anchor::{Anchor, can_copy_mounts};
+use super::anchor::{Anchor, can_copy_mounts, path_of};
 use super::lease::Lease;
 use crate::mount::namespace::{keep_mounts_inside, unshare};
 
@@ -73,13 +74,15 @@ fn cover(source: &Path, attach: impl FnOnce() -> rustix::io::Result<()>) -> anyh
     let kept: Vec<_> = mounts_to_keep(&mounts, source, wanted).map(|point| (point, open(point))).collect();
     keep_mounts_inside(source)?;
     attach()?;
+    // Otherwise what one run mounts on its copy would show in the others.
+    mount_change(source, MountPropagationFlags::PRIVATE)?;
 
     let held = MountTable::read()?.at(source).map_or(MountFlags::empty(), restrictions);
     if !held.contains(wanted) {
         mount_remount(source, MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV | held | wanted, "")?;
     }
     for (point, opened) in kept {
-        let bind = |root: OwnedFd| mount_bind_recursive(format!("/proc/self/fd/{}", root.as_raw_fd()), point);
+        let bind = |root: OwnedFd| mount_bind_recursive(path_of(&root), point);
         if let Err(errno) = opened.and_then(bind) {
             tracing::debug!("{} goes through the mount: {errno}", shown(point));
         }

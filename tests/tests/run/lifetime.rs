@@ -6,7 +6,7 @@ use std::io::Read;
 use foreread_tests::{Account, eventually, foreread, is_mounted, names, succeed};
 use libc::{SIGHUP, SIGTERM, SIGXCPU};
 
-use crate::job::{Job, MEMBER, both_forms, is_cache_free, run_on, site_with_file};
+use crate::job::{Job, MEMBER, both_forms, is_cache_free, run_on, send, site_with_file};
 
 /// Shell words that wait until the test makes the file `$GO`.
 const AWAIT_GO: &str = r#"for i in $(seq 600); do [ -e "$GO" ] && break; sleep 0.1; done"#;
@@ -110,6 +110,20 @@ fn nor_does_that_of_an_ordinary_user() {
     job.kill_all();
     assert_eq!(succeed(run().args(["--", "cat", "point/train/file"])), "data\n");
     MEMBER.act(|| fs::write(account.home.join("point/ours again"), "").unwrap());
+}
+
+#[test]
+fn a_mount_point_whose_supervisor_was_killed_takes_no_writes_and_is_cleared() {
+    let site = site_with_file();
+    let [_, run] = both_forms(&site);
+    let job = Job::start(&mut run());
+    let name = |pid: &i32| fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+    let own = job.processes().into_iter().skip(1).filter(|pid| name(pid) == "foreread\n");
+    own.for_each(|pid| send(pid, libc::SIGKILL));
+    eventually("the mount is dead", || is_cache_free(&site));
+    assert_eq!(job.ask(r#"mkdir "$DATA/run" 2>/dev/null || echo refused"#), "refused");
+    job.finish();
+    assert!(!is_mounted(&site.mountpoint) && names(&site.mountpoint).is_empty());
 }
 
 #[test]

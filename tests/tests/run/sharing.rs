@@ -140,6 +140,14 @@ fn a_run_never_takes_on_settings_that_would_change_its_results() {
 }
 
 #[test]
+fn a_run_whose_source_holds_an_earlier_ones_is_warned() {
+    let site = site_with_file();
+    let inner = Job::start(in_site(&site).arg("run").arg(site.source.join("train")));
+    assert!(Job::start(&mut run_on(&site)).finish().contains("must not share a mapped file"));
+    inner.finish();
+}
+
+#[test]
 fn runs_share_without_the_calls_after_linux_4_18() {
     let site = site_with_file();
     let start = || {

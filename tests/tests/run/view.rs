@@ -5,10 +5,10 @@ use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 
-use foreread_tests::{Account, Site, Tmpfs, binary, fail_newer_calls, run, succeed};
-use rustix::mount::{MountFlags, mount_remount};
+use foreread_tests::{Account, Nas, Site, Tmpfs, binary, eventually, fail_newer_calls, names, run, succeed};
+use rustix::mount::{MountFlags, MountPropagationFlags, mount_bind, mount_change, mount_remount};
 
-use crate::job::{Job, MEMBER, TEAM, both_forms, run_on, site_with_file};
+use crate::job::{Job, MEMBER, TEAM, both_forms, is_cache_free, run_on, site_with_file};
 
 fn restrict(site: &Site, flags: MountFlags) {
     mount_remount(&site.source, MountFlags::BIND | flags, "").unwrap();
@@ -66,6 +66,50 @@ fn in_a_rootless_container_another_users_directory_takes_a_file() {
     assert_eq!(succeed(command.args(["--", "sh", "-ec", script]).current_dir(&site.source)), "refused\n");
     assert_eq!(fs::read(site.behind("outputs/last")).unwrap(), b"saved\n");
     assert_eq!(fs::read(site.behind("outputs/log")).unwrap(), b"line\n");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_containers_root_needs_only_sys_admin_and_its_other_users_are_told_why_they_cannot_mount() {
+    let site = site_with_file();
+    let inside = |container: &[&str]| {
+        let mut command = Command::new(container[0]);
+        command
+            .args(&container[1..])
+            .arg(binary())
+            .arg("run")
+            .arg(&site.source)
+            .arg("--cache-dir")
+            .arg(&site.cache);
+        let output = run(command.args(["--", "cat"]).arg(site.source.join("train/file")));
+        assert!(is_cache_free(&site));
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let said = inside(&["setpriv", "--bounding-set=-all,+sys_admin", "--inh-caps=-all"]);
+    assert!(said.contains("reads: 1 open"), "{said}");
+    let said = inside(&["unshare", "--map-user=1000", "--map-group=1000"]);
+    assert!(said.contains("no rights inside a user namespace"), "{said}");
+}
+
+/// As the Helm chart gives a pod its source, with `mountPropagation: HostToContainer`.
+#[test]
+#[ignore = "needs root"]
+fn a_nas_that_the_host_mounts_later_arrives_through_a_downstream_bind() {
+    let mut site = Site::local();
+    site.put("file", b"data");
+    let _host = Tmpfs::mount(&site.scratch("host"), "size=1m");
+    mount_change(site.scratch("host"), MountPropagationFlags::SHARED).unwrap();
+    let on_host = site.scratch("host/nas");
+    site.source = site.scratch("source");
+    [&on_host, &site.source].into_iter().for_each(|dir| fs::create_dir(dir).unwrap());
+    mount_bind(&on_host, &site.source).unwrap();
+    mount_change(&site.source, MountPropagationFlags::DOWNSTREAM).unwrap();
+
+    let mount = site.mount(&[]);
+    assert!(names(mount.path("")).is_empty());
+    let _nas = Nas::mount(&site.backing, &on_host, Default::default()).unwrap();
+    eventually("the NAS shows", || fs::read(mount.path("file")).is_ok_and(|bytes| bytes == b"data"));
+    mount.unmount();
 }
 
 #[test]
