@@ -82,7 +82,11 @@ fn cover(source: &Path, attach: impl FnOnce() -> rustix::io::Result<()>) -> anyh
         mount_remount(source, MountFlags::BIND | MountFlags::NOSUID | MountFlags::NODEV | held | wanted, "")?;
     }
     for (point, opened) in kept {
-        let bind = |root: OwnedFd| mount_bind_recursive(path_of(&root), point);
+        let bind = |root: OwnedFd| {
+            // Unmounting a copy that was the host's peer would unmount the host's own mounts inside it.
+            mount_change(path_of(&root), MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+            mount_bind_recursive(path_of(&root), point)
+        };
         if let Err(errno) = opened.and_then(bind) {
             tracing::debug!("{} goes through the mount: {errno}", shown(point));
         }

@@ -36,7 +36,10 @@ fn a_local_mount_below_the_source_stays_itself() {
     let site = Site::slow(Default::default());
     site.put("deep/local/.keep", b"");
     let local = site.source.join("deep/local");
-    let _disks = [Tmpfs::mount(&local, "size=1m"), Tmpfs::mount(&local.join("inner"), "size=1m")];
+    let _outer = Tmpfs::mount(&local, "size=1m");
+    // As under systemd.
+    mount_change(&local, MountPropagationFlags::SHARED).unwrap();
+    let _inner = Tmpfs::mount(&local.join("inner"), "size=1m");
     let _service = UnixListener::bind(local.join("inner/socket")).unwrap();
     let mut on_old_kernel = run_on(&site);
     fail_newer_calls(&mut on_old_kernel, libc::ENOSYS);
@@ -46,6 +49,7 @@ fn a_local_mount_below_the_source_stays_itself() {
         UnixStream::connect(seen_by_job).unwrap();
         assert_eq!(job.ask(r#"stat -f -c %T "$SOURCE/deep" "$SOURCE/deep/local" | xargs"#), "fuseblk tmpfs");
         job.finish();
+        assert!(local.join("inner/socket").exists());
     }
 }
 
