@@ -1,41 +1,17 @@
-//! Running totals, each recorded where it happens, for `status` and for Prometheus alike.
+//! A running total that many threads add to.
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use foreread_fuse_shim::Call;
-use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 
-pub static RECORDER: LazyLock<PrometheusRecorder> =
-    LazyLock::new(|| PrometheusBuilder::new().build_recorder());
-
-/// A `metrics` counter cannot be read back, so the total is kept beside it.
-pub struct Counter(AtomicU64, metrics::Counter);
-
-/// The counter that Prometheus knows as `foreread_NAME_total`.
-pub fn exported(name: &str, help: &'static str) -> metrics::Counter {
-    let name = format!("foreread_{name}_total");
-    metrics::with_local_recorder(&*RECORDER, || {
-        metrics::describe_counter!(name.clone(), help);
-        metrics::counter!(name)
-    })
-}
+#[derive(Default)]
+pub struct Counter(AtomicU64);
 
 impl Counter {
-    pub fn exported(name: &str, help: &'static str) -> Counter {
-        Counter(0.into(), exported(name, help))
-    }
-
-    /// One that Prometheus does not see.
-    pub fn for_status() -> Counter {
-        Counter(0.into(), metrics::Counter::noop())
-    }
-
     pub fn add(&self, amount: u64) {
         if amount > 0 {
             self.0.fetch_add(amount, Relaxed);
-            self.1.increment(amount);
         }
     }
 
@@ -46,6 +22,10 @@ impl Counter {
     /// Adds the time until the result is dropped. A call that may not wait is answered from memory.
     pub fn time(&self, call: &Call) -> Option<Timer<'_>> {
         call.can_wait.then(|| Timer(self, Instant::now()))
+    }
+
+    pub fn total_time(&self) -> Duration {
+        Duration::from_micros(self.get())
     }
 
     pub fn get(&self) -> u64 {

@@ -5,36 +5,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use foreread_predictor::{PlanReport, Usage};
-use foreread_proto::control::SharedCache;
+use foreread_proto::control::{SharedCache, Totals};
 
 use crate::config::Config;
-
-/// Counted since the server started.
-#[derive(Clone, Debug, Default)]
-pub struct Totals {
-    pub opens: u64,
-    pub hits: u64,
-    /// Opens that joined a fetch in flight.
-    pub late: u64,
-    pub passthrough_opens: u64,
-    /// Time that readers waited for the source, summed over readers.
-    pub stalled: Duration,
-    /// Time that callers waited for the source in writes, creates, fsyncs, closes and other changes.
-    pub write_wait: Duration,
-    /// The same in lookups, stats and listings. A lookup that led to an open counts in `stalled` instead.
-    pub metadata_wait: Duration,
-    /// Time that traffic waited for a limit, summed over fetches.
-    pub throttled: Duration,
-    pub source_operations: u64,
-    pub source_errors: u64,
-    pub source_bytes_read: u64,
-    pub source_bytes_written: u64,
-    pub cache_bytes_written: u64,
-    pub evictions: u64,
-    /// Cached copies found damaged or missing, and fills that failed.
-    pub cache_faults: u64,
-    pub trace_events_dropped: u64,
-}
 
 #[derive(Clone, Debug, Default)]
 pub struct NamedUsage {
@@ -64,6 +37,10 @@ pub struct Snapshot {
     pub problems: Vec<String>,
     pub shared_cache: Option<SharedCache>,
     pub totals: Totals,
+    /// Time that callers waited for the source in writes, creates, fsyncs, closes and other changes.
+    pub write_wait: Duration,
+    /// The same in lookups, stats and listings. A lookup that led to an open counts as a reader's stall instead.
+    pub metadata_wait: Duration,
     pub plan: PlanReport,
     pub usage: NamedUsage,
     /// The directory of each of `plan.streams`, relative to the mount point.

@@ -1,16 +1,15 @@
-//! Serves the Prometheus metrics. Counters are recorded where things happen; a scrape adds the gauges and the
-//! predictor's own totals, from the mount's status. The only label has four values.
+//! Serves the Prometheus metrics. A scrape takes them from the mount's status, so nothing is counted twice.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreread_host::counter::{RECORDER, exported};
 use foreread_proto::control::Status;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::{Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
-use metrics::{describe_gauge, gauge};
+use metrics::{counter, describe_counter, describe_gauge, gauge};
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -55,14 +54,51 @@ async fn answer(request: Request<Incoming>, observer: Arc<Observer>) -> anyhow::
 }
 
 fn render(status: &Status) -> String {
-    let plan = status.plan.clone().unwrap_or_default();
-    exported("prefetched_files", "Files fetched ahead of their readers.").absolute(plan.prefetched);
-    exported("wasted_files", "Files prefetched, and evicted unread.").absolute(plan.wasted);
-    exported("records", "Samples that were read as ranges inside files.").absolute(plan.records);
-    exported("record_hits", "Records that no read waited for.").absolute(plan.record_hits);
-    exported("restarts", "Times that the supervisor restarted the server.").absolute(status.restarts.into());
-    metrics::with_local_recorder(&*RECORDER, || record_gauges(status));
-    RECORDER.handle().render() + &foreread_fuse_shim::latency_metrics()
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        record_counters(status);
+        record_gauges(status);
+    });
+    recorder.handle().render() + &foreread_fuse_shim::latency_metrics()
+}
+
+#[rustfmt::skip]
+fn record_counters(status: &Status) {
+    let (totals, plan) = (status.totals.unwrap_or_default(), status.plan.clone().unwrap_or_default());
+    let shared = status.shared_cache.clone().unwrap_or_default();
+    let microseconds = |seconds: f64| (seconds * 1e6).round() as u64;
+    for (name, value, help) in [
+        ("opens", totals.opens, "Files opened for reading."),
+        ("hits", totals.hits, "Opens that found the file in the cache."),
+        ("late_opens", totals.late, "Opens that joined a fetch in flight."),
+        ("passthrough_opens", totals.passthrough_opens, "Opens whose reads the kernel served."),
+        ("stalled_microseconds", microseconds(totals.stalled_seconds), "Time that readers waited for the source."),
+        ("throttled_microseconds", microseconds(totals.throttled_seconds), "Time that traffic waited for a limit."),
+        ("source_operations", totals.source_operations, "Operations on the source."),
+        ("source_errors", totals.source_errors, "Operations on the source that failed."),
+        ("source_read_bytes", totals.source_bytes_read, "Bytes read from the source."),
+        ("source_written_bytes", totals.source_bytes_written, "Bytes written to the source."),
+        ("cache_written_bytes", totals.cache_bytes_written, "Bytes written to the cache disk."),
+        ("evictions", totals.evictions, "Files evicted."),
+        ("cache_faults", totals.cache_faults, "Cached copies found damaged or missing, and failed fills."),
+        ("trace_dropped_events", totals.trace_events_dropped, "Events missing from the trace."),
+        ("prefetched_files", plan.prefetched, "Files fetched ahead of their readers."),
+        ("wasted_files", plan.wasted, "Files prefetched, and evicted unread."),
+        ("records", plan.records, "Samples that were read as ranges inside files."),
+        ("record_hits", plan.record_hits, "Records that no read waited for."),
+        ("restarts", status.restarts.into(), "Times that the supervisor restarted the server."),
+        ("shared_cache_hits", shared.hits, "Chunks that came from the shared cache."),
+        ("shared_cache_misses", shared.misses, "Chunks that the shared cache did not give."),
+        ("shared_cache_read_bytes", shared.bytes_read, "Bytes read from the shared cache."),
+        ("shared_cache_written_bytes", shared.bytes_written, "Bytes stored in the shared cache."),
+        ("shared_cache_dropped", shared.dropped, "Chunks that there was room for, but were not stored."),
+        ("shared_cache_rejected", shared.rejected, "Values that failed their check."),
+        ("shared_cache_errors", shared.errors, "Commands to the shared cache that failed."),
+    ] {
+        let name = format!("foreread_{name}_total");
+        describe_counter!(name.clone(), help);
+        counter!(name).absolute(value);
+    }
 }
 
 #[rustfmt::skip]
@@ -111,7 +147,6 @@ mod tests {
     use super::*;
 
     fn scrape() -> String {
-        let _registered = foreread_volume::counters::Counters::default();
         render(&Status::default())
     }
 

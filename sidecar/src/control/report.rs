@@ -23,8 +23,8 @@ pub struct Report {
 impl Report {
     pub fn new(config: &Config, snapshot: &Snapshot) -> Report {
         let usage = api::Usage {
-            write_wait_seconds: snapshot.totals.write_wait.as_secs_f64(),
-            metadata_wait_seconds: snapshot.totals.metadata_wait.as_secs_f64(),
+            write_wait_seconds: snapshot.write_wait.as_secs_f64(),
+            metadata_wait_seconds: snapshot.metadata_wait.as_secs_f64(),
             ..usage(&snapshot.usage)
         };
         Report { status: describe(config, snapshot), usage }

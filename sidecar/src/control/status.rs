@@ -7,7 +7,7 @@ use foreread_predictor::{Bottleneck, StreamReport};
 use foreread_proto::control as api;
 use foreread_proto::text::printable;
 use foreread_volume::config::Config;
-use foreread_volume::steer::{Snapshot, Totals};
+use foreread_volume::steer::Snapshot;
 
 /// Why a job still waits.
 pub struct Cause {
@@ -48,7 +48,7 @@ pub fn describe(config: &Config, snapshot: &Snapshot) -> api::Status {
         problems: texts(&snapshot.problems),
         frozen: config.frozen.as_deref().map(shown),
         shared_cache: snapshot.shared_cache.clone(),
-        totals: Some(totals(&snapshot.totals)),
+        totals: Some(snapshot.totals),
         plan: Some(api::Plan {
             notes: texts(&plan.notes),
             disk_bytes: plan.disk_bytes,
@@ -68,25 +68,6 @@ pub fn describe(config: &Config, snapshot: &Snapshot) -> api::Status {
 /// A sentence may quote a file's name.
 pub fn terminal_safe(text: &str) -> String {
     printable(text.as_bytes())
-}
-
-fn totals(totals: &Totals) -> api::Totals {
-    api::Totals {
-        opens: totals.opens,
-        hits: totals.hits,
-        late: totals.late,
-        passthrough_opens: totals.passthrough_opens,
-        stalled_seconds: totals.stalled.as_secs_f64(),
-        throttled_seconds: totals.throttled.as_secs_f64(),
-        source_operations: totals.source_operations,
-        source_errors: totals.source_errors,
-        source_bytes_read: totals.source_bytes_read,
-        source_bytes_written: totals.source_bytes_written,
-        cache_bytes_written: totals.cache_bytes_written,
-        evictions: totals.evictions,
-        cache_faults: totals.cache_faults,
-        trace_events_dropped: totals.trace_events_dropped,
-    }
 }
 
 fn stream(report: &StreamReport, root: &Path, limited: bool) -> api::Stream {

@@ -141,6 +141,8 @@ impl Steer for Control {
             .collect(),
             shared_cache: shared.map(SharedCache::status),
             totals: self.counters.totals(),
+            write_wait: self.counters.write_wait.total_time(),
+            metadata_wait: self.counters.metadata_wait_alone(),
             stream_roots: plan.streams.iter().map(|stream| self.names.path_of(stream.root)).collect(),
             hottest: hottest
                 .iter()
