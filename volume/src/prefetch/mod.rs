@@ -171,6 +171,7 @@ impl Prefetcher {
             let kept_open = self.kept_open.clone();
             self.fetchers.spawn(move || kept_open.close_all());
         }
+        self.store.directory().close_descriptors();
         give_back_freed_memory();
         self.events.await_news(wake);
     }

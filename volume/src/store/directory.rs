@@ -301,6 +301,13 @@ impl Directory {
         file
     }
 
+    pub fn close_descriptors(&self) {
+        let mut descriptors = self.descriptors.lock();
+        let closed_unlocked: Vec<_> = std::iter::from_fn(|| descriptors.pop_lru()).collect();
+        drop(descriptors);
+        drop(closed_unlocked);
+    }
+
     fn close_descriptor(&self, key: u64) {
         let _closed_unlocked = self.descriptors.lock().pop(&key);
     }
