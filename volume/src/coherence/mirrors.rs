@@ -33,8 +33,15 @@ struct Mirror {
     source_ino: u64,
     /// Who reads the source for it, if no handle does.
     actor: Actor,
-    /// The version that it shows. It is held during an update.
-    shown: Mutex<Version>,
+    /// It is held during an update.
+    shown: Mutex<Shown>,
+}
+
+struct Shown {
+    /// `None` once an update has failed, which empties the copy.
+    version: Option<Version>,
+    /// False if it was copied so soon after a change that another may have got the same stamps.
+    is_settled: bool,
 }
 
 impl Mirrors {
@@ -64,7 +71,7 @@ impl Mirrors {
         self.store.outdate(&copy);
         let mut mirrors = self.mirrors.entry(source_ino).or_default();
         if mirrors.iter().all(|mirror| mirror.copy.key != copy.key) {
-            let shown = Mutex::new(copy.version());
+            let shown = Mutex::new(Shown { version: Some(copy.version()), is_settled: true });
             mirrors.push(Arc::new(Mirror { copy, source_ino, actor: actor.clone(), shown }));
         }
     }
@@ -72,7 +79,11 @@ impl Mirrors {
     /// The mount has changed this range. If that is as long as what was `written`, it need not be read back.
     pub fn follow(&self, source_ino: u64, changed: Range<u64>, written: &[u8]) {
         for mirror in self.of(source_ino) {
-            self.update(&mirror, &mut mirror.shown.lock(), changed.clone(), written);
+            let mut shown = mirror.shown.lock();
+            match shown.version {
+                Some(_) => self.update(&mirror, &mut shown, changed.clone(), written),
+                None => self.update(&mirror, &mut shown, 0..u64::MAX, &[]),
+            }
         }
     }
 
@@ -80,7 +91,8 @@ impl Mirrors {
     pub fn catch_up(&self, attr: &Attr) {
         for mirror in self.of(attr.ino) {
             let mut shown = mirror.shown.lock();
-            if *shown != Version::of(attr) {
+            if shown.version != Some(Version::of(attr)) || !shown.is_settled {
+                shown.is_settled = Version::of(attr).is_settled();
                 self.update(&mirror, &mut shown, 0..u64::MAX, &[]);
             }
         }
@@ -89,26 +101,28 @@ impl Mirrors {
     pub fn accept_new_ctime(&self, before: Version, after: Version) {
         for mirror in self.of(after.ino) {
             let mut shown = mirror.shown.lock();
-            if *shown == before {
-                *shown = after;
+            if shown.version == Some(before) {
+                shown.version = Some(after);
             }
         }
     }
 
-    fn update(&self, mirror: &Mirror, shown: &mut Version, changed: Range<u64>, written: &[u8]) {
+    fn update(&self, mirror: &Mirror, shown: &mut Shown, changed: Range<u64>, written: &[u8]) {
         // A file that has gone leaves its readers what they had.
         let Ok((actor, source)) = self.source_of(mirror) else { return };
         let Ok(attr) = self.client.stat(&actor, &source, Freshness::AsShown) else { return };
+        let old_size = shown.version.take().map_or(0, |version| version.size);
         // An append lands at the source's end, wherever the kernel took that to be.
-        let start = if changed.end == u64::MAX { changed.start.min(shown.size) } else { changed.start };
+        let start = if changed.end == u64::MAX { changed.start.min(old_size) } else { changed.start };
         let end = changed.end.min(attr.size);
         mirror.copy.disk.mirror(|file| {
             match end.checked_sub(start) == Some(written.len() as u64) {
                 true => file.write_all_at(written, start)?,
                 false => self.copy(&actor, &source, start..end, file)?,
             }
-            *shown = Version::of(&attr);
-            file.set_len(attr.size)
+            file.set_len(attr.size)?;
+            shown.version = Some(Version::of(&attr));
+            Ok(())
         });
     }
 

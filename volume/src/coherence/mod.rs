@@ -58,9 +58,14 @@ impl Coherence {
 
     /// The source has just shown `attr` for the inode's file.
     pub fn observe(&self, actor: &Actor, inode: &Arc<Inode>, attr: &Attr) {
-        if !inode.take_attr(attr) {
-            return;
+        if inode.take_attr(attr) {
+            self.note_new_bytes(actor, inode, attr);
         }
+        // A mirror may be behind even if the attributes are not new.
+        self.mirrors.catch_up(attr);
+    }
+
+    fn note_new_bytes(&self, actor: &Actor, inode: &Arc<Inode>, attr: &Attr) {
         if let Some(content) = inode.content().filter(|content| content.version() != Version::of(attr)) {
             self.store.outdate(&content);
         }
@@ -77,7 +82,6 @@ impl Coherence {
         if let Some(copy) = inode.passed_copy() {
             self.mirrors.begin(inode.source_ino, copy, actor);
         }
-        self.mirrors.catch_up(attr);
     }
 
     /// Whether anything but the source's own file would have to be shown a write.
