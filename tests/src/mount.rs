@@ -148,17 +148,7 @@ impl<'a> Mount<'a> {
 
     /// The cached copies, with their metadata.
     pub fn objects(&self) -> Vec<(PathBuf, fs::Metadata)> {
-        let (mut files, mut directories) = (Vec::new(), vec![self.site.cache.join("objects")]);
-        while let Some(directory) = directories.pop() {
-            for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-                match entry.metadata() {
-                    Ok(metadata) if metadata.is_dir() => directories.push(entry.path()),
-                    Ok(metadata) => files.push((entry.path(), metadata)),
-                    Err(_evicted_meanwhile) => {}
-                }
-            }
-        }
-        files
+        self.site.objects()
     }
 
     /// Waits for the command to end by itself.

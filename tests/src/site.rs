@@ -66,12 +66,16 @@ impl Site {
 
     /// The source is the slow file system, to be steered through [`Site::nas`].
     pub fn slow(behaviour: Behaviour) -> Site {
-        let mut site = Site::local();
-        site.source = site.scratch("nas");
-        fs::create_dir(&site.source).unwrap();
-        let nas = Nas::mount(&site.backing, &site.source, behaviour);
-        site.nas = Some(nas.expect("cannot mount: the tests need /dev/fuse, and root or fusermount3"));
-        site
+        Site::local().with_own_client(behaviour)
+    }
+
+    /// Makes the source a new mount of the slow file system, which has an attribute cache and locks of its own.
+    pub fn with_own_client(mut self, behaviour: Behaviour) -> Site {
+        self.source = self.scratch("nas");
+        fs::create_dir(&self.source).unwrap();
+        let nas = Nas::mount(&self.backing, &self.source, behaviour);
+        self.nas = Some(nas.expect("cannot mount: the tests need /dev/fuse, and root or fusermount3"));
+        self
     }
 
     /// The source sends no notice of changes. It is the slow file system at no cost, or real NFS where
@@ -151,6 +155,21 @@ impl Site {
             self.put(name, &bytes(i as u64, size));
         }
         names
+    }
+
+    /// The cached copies, with their metadata.
+    pub fn objects(&self) -> Vec<(PathBuf, fs::Metadata)> {
+        let (mut files, mut directories) = (Vec::new(), vec![self.cache.join("objects")]);
+        while let Some(directory) = directories.pop() {
+            for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+                match entry.metadata() {
+                    Ok(metadata) if metadata.is_dir() => directories.push(entry.path()),
+                    Ok(metadata) => files.push((entry.path(), metadata)),
+                    Err(_evicted_meanwhile) => {}
+                }
+            }
+        }
+        files
     }
 
     /// Sleeps until a change made behind a mount with this TTL must show.

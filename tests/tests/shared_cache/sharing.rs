@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use foreread_tests::{Behaviour, KIB, MIB, Mount, Site, Valkey, bytes, errno, foreread, read_range, succeed};
+use foreread_tests::{
+    Behaviour, KIB, MIB, Mount, Site, Valkey, assert_same, bytes, foreread, read_range, succeed,
+};
 
 use crate::{FILES, SIZE, count, filled, join, on_new_node, site_with_dataset};
 
@@ -110,23 +112,26 @@ fn a_changed_file_is_never_served_from_its_old_version() {
 }
 
 #[test]
-fn a_reader_never_gets_shared_chunks_of_one_version_and_fetched_ones_of_another() {
+fn bytes_that_a_reader_fetched_after_a_change_are_not_shared_as_the_old_version() {
     let (site, valkey, size) = (Site::slow(Behaviour::default()), Valkey::start(&[]), 80 * MIB);
     site.put("shard", &bytes(1, size));
-    site.outwait(Duration::ZERO);
+    site.outwait(Duration::from_millis(500));
     let start = |mount: &Mount| {
         let file = File::open(mount.path("shard")).unwrap();
-        assert_eq!(read_range(&file, 0, 128 * KIB).unwrap(), bytes(1, size)[..128 * KIB]);
+        assert_eq!(read_range(&file, 0, 128 * KIB).unwrap(), bytes(1, 128 * KIB));
         file
     };
     on_new_node(&site, &valkey.url(), &[], |mount| drop(start(mount)));
+    let shared_before = valkey.key_count();
     on_new_node(&site, &valkey.url(), &[], |mount| {
         let file = start(mount);
         assert!(count(mount, "hits") > 0);
-        // Only a comparison with what came from the shared cache can tell.
-        File::options().write(true).open(site.behind("shard")).unwrap().write_all_at(b"new", 0).unwrap();
-        assert_eq!(errno(read_range(&file, size - MIB, 128 * KIB)), libc::ESTALE);
+        let (writer, tail) =
+            (File::options().write(true).open(site.behind("shard")).unwrap(), size - 4 * MIB);
+        writer.write_all_at(&bytes(2, 4 * MIB), tail as u64).unwrap();
+        assert_same(&read_range(&file, tail, 4 * MIB).unwrap(), &bytes(2, 4 * MIB), "the new end");
     });
+    assert_eq!(valkey.key_count(), shared_before);
 }
 
 #[test]

@@ -1,13 +1,14 @@
 //! Nobody reads through the mount or the cache what the source denies them.
 
 use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, chown, symlink};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::time::Duration;
 
-use foreread_tests::{Behaviour, LARGE, SMALL, Site, User, both_ways, bytes, errno, names};
-use rustix::fs::{XattrFlags, setxattr};
+use foreread_tests::{Behaviour, LARGE, SMALL, Site, Tmpfs, User, both_ways, bytes, errno, names};
+use rustix::fs::{CWD, FileType, Mode, XattrFlags, mknodat, setxattr};
 
 const TEAM: u32 = 70_000;
 const OWNER: User = User { id: 60_001, groups: &[] };
@@ -264,4 +265,77 @@ fn the_maker_of_a_read_only_file_writes_on_after_a_restart() {
     mount.await_restart(mount.kill_server());
     OWNER.act(|| (&object).write_all(b"bytes").unwrap());
     assert_eq!(mount.read("object"), b"bytes");
+}
+
+#[test]
+fn a_right_that_the_server_withdraws_in_silence_does_not_outlive_the_mount() {
+    for site in both_ways(|| Site::slow(Behaviour::default())) {
+        let files = [("scan.jpg", SMALL), ("scans.tar", LARGE)];
+        files.iter().for_each(|(name, size)| site.put(name, &bytes(1, *size)));
+        site.outwait(Duration::from_millis(20));
+        let mount = site.mount(&[]);
+        mount.command("pin", "");
+        files.iter().for_each(|(name, size)| mount.check(name, 1, *size));
+        mount.unmount();
+        site.nas().set(|nas| nas.denied = files.map(|(name, _)| name.into()).into());
+        for flags in [&[][..], &["--metadata-ttl", "1h"]] {
+            let mount = site.mount(flags);
+            for (name, size) in files {
+                assert_eq!(fs::metadata(mount.path(name)).unwrap().len(), size as u64);
+                assert_eq!(errno(File::open(mount.path(name))), libc::EACCES, "{name}");
+            }
+            mount.unmount();
+        }
+    }
+}
+
+/// The kernel opens both by itself, and does not ask the mount.
+#[test]
+#[ignore = "needs root"]
+fn a_private_fifo_or_socket_is_out_of_a_strangers_reach() {
+    let site = Site::nfs_or_local();
+    own(&site.backing, TEAM, 0o755);
+    let mount = site.mount(SHARED);
+    let (fifo, socket) = (mount.path("commands"), mount.path("control"));
+    let open_fifo = || File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&fifo);
+    let (mut commands, listener) = OWNER.act(|| {
+        mknodat(CWD, &fifo, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0).unwrap();
+        let listener = UnixListener::bind(&socket).unwrap();
+        fs::set_permissions(&socket, Permissions::from_mode(0o600)).unwrap();
+        (open_fifo().unwrap(), listener)
+    });
+    listener.set_nonblocking(true).unwrap();
+    for _ in 0..3 {
+        OWNER.act(|| open_fifo().unwrap().write_all(b"owner").unwrap());
+        STRANGER.act(|| {
+            if let Ok(mut pipe) = open_fifo() {
+                assert_eq!(errno(pipe.read(&mut [0; 16])), libc::EAGAIN, "a stranger read the owner's FIFO");
+                pipe.write_all(b"stranger").unwrap();
+            }
+            assert!(UnixStream::connect(&socket).is_err());
+        });
+        let mut received = [0; 16];
+        let length = commands.read(&mut received).unwrap();
+        assert_eq!(&received[..length], b"owner");
+        assert_eq!(errno(listener.accept()), libc::EAGAIN);
+        OWNER.act(|| UnixStream::connect(&socket).unwrap());
+        listener.accept().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_strangers_refused_lookup_leaves_a_mount_on_that_name() {
+    let site = Site::remote();
+    site.put("home/runs/scratch/.keep", b"");
+    own(site.behind("home"), TEAM, 0o700);
+    let mount = site.mount(SHARED);
+    let _scratch = Tmpfs::mount(&mount.path("home/runs/scratch"), "size=1m");
+    fs::write(mount.path("home/runs/scratch/result"), b"result").unwrap();
+    for name in ["home/runs", "home/runs/scratch", "home/runs/scratch/result"] {
+        // Where EACCES would make the kernel unmount, the refusal is ENOMEM.
+        let refusal = STRANGER.act(|| errno(fs::metadata(mount.path(name))));
+        assert!([libc::EACCES, libc::ENOMEM].contains(&refusal), "{name}: {refusal}");
+        assert_eq!(mount.read("home/runs/scratch/result"), b"result");
+    }
 }

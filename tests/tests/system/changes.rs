@@ -1,4 +1,4 @@
-//! Changes made behind the mount show after the TTL, and versions are never mixed.
+//! A change made behind the mount shows at the next open, or after a TTL that the user has set.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
@@ -6,36 +6,33 @@ use std::thread;
 use std::time::Duration;
 
 use foreread_tests::{
-    Behaviour, LARGE, MIB, Mapping, SMALL, Site, assert_same, both_ways, bytes, errno, eventually, names,
-    read_all,
+    Behaviour, LARGE, MIB, SMALL, Site, assert_same, both_ways, bytes, errno, eventually, names, read_all,
 };
 
 const TTL: Duration = Duration::from_millis(500);
 const WITH_TTL: &[&str] = &["--metadata-ttl", "500ms"];
 
+/// The default settings and a TTL, each with how long a change may stay hidden.
+const SETTINGS: [(&[&str], Duration); 2] = [(&[], Duration::ZERO), (WITH_TTL, TTL)];
+
 /// Caches a small and a large file, lets `change` act on each, and expects what the source then holds.
-fn shows_after_the_ttl(change: impl Fn(&Site, &str, usize)) {
-    for site in both_ways(Site::remote) {
-        let files = [("small", SMALL), ("large", LARGE)];
-        files.iter().for_each(|(name, size)| site.put(name, &bytes(1, *size)));
-        let mount = site.mount(WITH_TTL);
-        assert_eq!(names(mount.path("")).len(), 2);
-        let mut old_handles = Vec::new();
-        for (name, size) in files {
-            mount.check(name, 1, size);
-            old_handles.push(File::open(mount.path(name)).unwrap());
-            change(&site, name, size);
-        }
-        site.outwait(TTL);
-        for (name, _) in files {
-            let expected = fs::read(site.behind(name)).unwrap();
-            assert_same(&mount.read(name), &expected, name);
-            assert_eq!(fs::metadata(mount.path(name)).unwrap().len(), expected.len() as u64);
-        }
-        for (handle, (name, size)) in old_handles.iter().zip(files) {
-            match read_all(handle) {
-                Ok(read) => assert_same(&read, &bytes(1, size), name),
-                Err(error) => assert_eq!(error.raw_os_error(), Some(libc::ESTALE)),
+fn shows(change: impl Fn(&Site, &str, usize)) {
+    for (flags, delay) in SETTINGS {
+        for site in both_ways(Site::remote) {
+            let files = [("small", SMALL), ("large", LARGE)];
+            files.iter().for_each(|(name, size)| site.put(name, &bytes(1, *size)));
+            site.outwait(Duration::ZERO);
+            let mount = site.mount(flags);
+            assert_eq!(names(mount.path("")).len(), 2);
+            files.iter().for_each(|(name, size)| mount.check(name, 1, *size));
+            eventually("both are cached", || mount.status()["cached_files"] == 2);
+            let _open_meanwhile = files.map(|(name, _)| File::open(mount.path(name)).unwrap());
+            files.iter().for_each(|(name, size)| change(&site, name, *size));
+            site.outwait(delay);
+            for (name, _) in files {
+                let expected = fs::read(site.behind(name)).unwrap();
+                assert_same(&mount.read(name), &expected, name);
+                assert_eq!(fs::metadata(mount.path(name)).unwrap().len(), expected.len() as u64);
             }
         }
     }
@@ -47,7 +44,7 @@ fn overwrite(site: &Site, name: &str, contents: &[u8]) {
 
 #[test]
 fn overwritten_with_the_same_size() {
-    shows_after_the_ttl(|site, name, size| overwrite(site, name, &bytes(2, size)));
+    shows(|site, name, size| overwrite(site, name, &bytes(2, size)));
 }
 
 fn overwrite_and_put_the_mtime_back(site: &Site, name: &str, size: usize) {
@@ -58,22 +55,22 @@ fn overwrite_and_put_the_mtime_back(site: &Site, name: &str, size: usize) {
 
 #[test]
 fn overwritten_with_its_mtime_put_back() {
-    shows_after_the_ttl(overwrite_and_put_the_mtime_back);
+    shows(overwrite_and_put_the_mtime_back);
 }
 
 #[test]
 fn grown() {
-    shows_after_the_ttl(|site, name, size| overwrite(site, name, &bytes(2, size + MIB)));
+    shows(|site, name, size| overwrite(site, name, &bytes(2, size + MIB)));
 }
 
 #[test]
 fn shrunk() {
-    shows_after_the_ttl(|site, name, size| site.put(name, &bytes(2, size / 5)));
+    shows(|site, name, size| site.put(name, &bytes(2, size / 5)));
 }
 
 #[test]
 fn replaced_by_a_rename_with_the_same_size_and_mtime() {
-    shows_after_the_ttl(|site, name, size| {
+    shows(|site, name, size| {
         let mtime = fs::metadata(site.behind(name)).unwrap().modified().unwrap();
         site.put("new", &bytes(2, size));
         File::open(site.behind("new")).unwrap().set_modified(mtime).unwrap();
@@ -83,12 +80,13 @@ fn replaced_by_a_rename_with_the_same_size_and_mtime() {
 
 #[test]
 fn names_come_go_and_change_their_kind() {
-    for site in both_ways(Site::remote) {
+    for (flags, delay) in SETTINGS {
+        let site = Site::remote();
         for name in ["deleted", "becomes-directory", "becomes-file/inner", "moved/inner", "chmod"] {
             site.put(name, b"old");
         }
         symlink("deleted", site.behind("link")).unwrap();
-        let mount = site.mount(WITH_TTL);
+        let mount = site.mount(flags);
         assert_eq!(names(mount.path("")).len(), 6);
         for name in ["deleted", "becomes-directory", "becomes-file/inner", "moved/inner", "chmod", "link"] {
             assert_eq!(mount.read(name), b"old");
@@ -105,7 +103,7 @@ fn names_come_go_and_change_their_kind() {
         symlink("created", site.behind("link")).unwrap();
         fs::rename(site.behind("moved"), site.behind("arrived")).unwrap();
         fs::set_permissions(site.behind("chmod"), fs::Permissions::from_mode(0o600)).unwrap();
-        site.outwait(TTL);
+        site.outwait(delay);
 
         for name in ["created", "becomes-directory/inner", "becomes-file", "link"] {
             assert_eq!(mount.read(name), b"new", "{name}");
@@ -167,112 +165,76 @@ fn a_local_source_shows_changes_before_the_ttl() {
     }
 }
 
+/// The source's client keeps the old size, so it cuts short the read that is under way.
 #[test]
-fn a_small_file_that_grows_while_its_fetch_waits_for_a_limit_is_not_cut() {
-    let site = Site::slow(Behaviour { attribute_cache: Duration::from_secs(60), ..Behaviour::default() });
-    site.put("first", &bytes(0, 100_000));
+fn a_small_file_that_grows_between_its_open_and_its_read_is_not_kept_cut_short() {
+    let attribute_cache = Duration::from_secs(60);
+    let site = Site::slow(Behaviour { attribute_cache, pause_reads_at: Some(0), ..Behaviour::default() });
     site.put("file", &bytes(1, 100_000));
-    let mount = site.mount(&["--max-bandwidth", "50KB/s"]);
-    mount.check("first", 0, 100_000);
-    let (path, opens) = (mount.path("file"), site.nas().counters().opens);
+    site.outwait(Duration::ZERO);
+    let mount = site.mount(&[]);
+    let path = mount.path("file");
     let reader = thread::spawn(|| fs::read(path));
-    eventually("the fetch has begun", || site.nas().counters().opens > opens);
+    eventually("the fetch has begun", || site.nas().counters().held > 0);
     overwrite(&site, "file", &bytes(2, 120_000));
+    site.heal();
     let read = reader.join().unwrap().unwrap();
-    assert!(
-        read == bytes(1, 100_000) || read == bytes(2, 120_000),
-        "{} bytes of neither version",
-        read.len()
-    );
+    assert!(read.len() >= 100_000 && bytes(2, 120_000).starts_with(&read), "{} wrong bytes", read.len());
+    mount.check("file", 2, 120_000);
+    mount.unmount();
+    site.mount(&[]).check("file", 2, 120_000);
 }
 
 #[test]
-fn a_file_overwritten_in_mid_fetch_is_not_mixed() {
+fn a_file_overwritten_in_mid_fetch_is_not_kept_mixed() {
     for (size, pause) in [(900_000, 400_000), (LARGE, 400_000), (LARGE, 2 * MIB as u64)] {
         for site in
             both_ways(|| Site::slow(Behaviour { pause_reads_at: Some(pause), ..Behaviour::default() }))
         {
             site.put("file", &bytes(1, size));
-            let mount = site.mount(WITH_TTL);
+            site.outwait(Duration::from_millis(20));
+            let mount = site.mount(&[]);
             let path = mount.path("file");
             let reader = thread::spawn(|| fs::read(path));
             eventually("the fetch is half done", || {
                 let counters = site.nas().counters();
                 counters.held > 0 && counters.bytes_read > 0
             });
-            overwrite(&site, "file", &bytes(2, size));
+            let (old, new) = (bytes(1, size), bytes(2, size));
+            overwrite(&site, "file", &new);
             site.nas().heal();
-            match reader.join().unwrap() {
-                Ok(read) => assert!(read == bytes(1, size) || read == bytes(2, size), "versions are mixed"),
-                Err(error) => assert_eq!(error.raw_os_error(), Some(libc::ESTALE)),
-            }
-            site.outwait(TTL);
+            let read = reader.join().unwrap().unwrap();
+            assert_eq!(read.len(), size);
+            assert!((0..size).all(|at| read[at] == old[at] || read[at] == new[at]), "bytes of no version");
             mount.check("file", 2, size);
+            mount.unmount();
+            // Each copy that is left was made of one version.
+            for (path, _) in site.objects() {
+                let copy = fs::read(&path).unwrap();
+                let is_part_of = |version: &[u8]| copy.iter().zip(version).all(|(a, b)| *a == 0 || a == b);
+                assert!(is_part_of(&old) || is_part_of(&new), "{path:?} is mixed");
+            }
+            site.mount(&[]).check("file", 2, size);
         }
     }
 }
 
 #[test]
-fn a_chmod_through_the_mount_does_not_blind_a_handle_to_later_changes() {
-    const SIZE: usize = 24 * MIB;
-    let site = Site::remote();
-    site.put("file", &bytes(1, SIZE));
-    let mount = site.mount(&["--cache-size", "4MiB", "--memory", "4MiB"]);
-    let (handle, mut page) = (File::open(mount.path("file")).unwrap(), [0; 4096]);
-    fs::set_permissions(mount.path("file"), fs::Permissions::from_mode(0o600)).unwrap();
-    handle.read_exact_at(&mut page, 10 * MIB as u64).unwrap();
-    site.outwait(Duration::ZERO);
-    overwrite_and_put_the_mtime_back(&site, "file", SIZE);
-    assert_eq!(errno(handle.read_exact_at(&mut page, 20 * MIB as u64)), libc::ESTALE);
-}
-
-#[test]
-fn a_reader_that_comes_after_the_last_writer_keeps_its_version() {
-    for site in both_ways(Site::remote) {
-        site.put("file", &bytes(1, SMALL));
-        let mount = site.mount(&[]);
-        let writer = File::options().write(true).open(mount.path("file")).unwrap();
-        let _beside_the_writer = File::open(mount.path("file")).unwrap();
-        drop(writer);
-        site.outwait(TTL);
-        let reader = File::open(mount.path("file")).unwrap();
-        overwrite(&site, "file", &bytes(2, SMALL));
-        assert_same(&read_all(&reader).unwrap(), &bytes(1, SMALL), "file");
-    }
-}
-
-#[test]
-fn a_half_fetched_handle_gets_estale_and_a_new_one_the_new_bytes() {
-    const SIZE: usize = 24 * MIB;
-    for site in both_ways(Site::remote) {
-        site.put("file", &bytes(1, SIZE));
-        // Too small a cache for the file, so that no read-ahead can have fetched it all.
-        let mount = site.mount(&["--metadata-ttl", "500ms", "--cache-size", "4MiB", "--memory", "4MiB"]);
-        let handle = File::open(mount.path("file")).unwrap();
-        let mut page = [0; 4096];
-        handle.read_exact_at(&mut page, 0).unwrap();
-        assert_same(&page, &bytes(1, 4096), "the first page");
-        overwrite(&site, "file", &bytes(2, SIZE));
-        site.outwait(TTL);
-        assert_eq!(errno(handle.read_exact_at(&mut page, 20 * MIB as u64)), libc::ESTALE);
-        mount.check("file", 2, SIZE);
-        assert_eq!(errno(handle.read_exact_at(&mut page, 22 * MIB as u64)), libc::ESTALE);
-    }
-}
-
-#[test]
-fn a_mapping_keeps_its_version_beside_a_newer_one() {
+fn a_chmod_through_the_mount_does_not_hide_a_later_change() {
     for site in both_ways(Site::remote) {
         site.put("file", &bytes(1, LARGE));
-        let mount = site.mount(WITH_TTL);
-        mount.command("warm", "file");
-        let old = Mapping::new(&File::open(mount.path("file")).unwrap(), false).unwrap();
-        assert_same(&old.read().unwrap(), &bytes(1, LARGE), "before the change");
-        overwrite(&site, "file", &bytes(2, LARGE));
-        site.outwait(TTL);
-        let new = Mapping::new(&File::open(mount.path("file")).unwrap(), false).unwrap();
-        assert_same(&new.read().unwrap(), &bytes(2, LARGE), "the new mapping");
-        assert_same(&old.read().unwrap(), &bytes(1, LARGE), "the old mapping");
+        site.outwait(Duration::from_millis(20));
+        let mount = site.mount(&[]);
+        let handle = File::open(mount.path("file")).unwrap();
+        assert_same(&read_all(&handle).unwrap(), &bytes(1, LARGE), "before the change");
+        fs::set_permissions(mount.path("file"), fs::Permissions::from_mode(0o600)).unwrap();
+        site.outwait(Duration::ZERO);
+        overwrite_and_put_the_mtime_back(&site, "file", LARGE);
+        // The source's own client notices such a change only at an open.
+        File::open(site.source.join("file")).unwrap();
+        handle.metadata().unwrap();
+        assert_same(&read_all(&handle).unwrap(), &bytes(2, LARGE), "the same handle");
+        mount.check("file", 2, LARGE);
     }
 }
 

@@ -8,6 +8,8 @@ use std::time::Duration;
 use foreread_tests::{
     Behaviour, Family, LARGE, Locker, Site, assert_same, both_ways, bytes, errno, eventually, read_all,
 };
+use rustix::fs::{FlockOperation, fcntl_lock, flock};
+use rustix::io::Errno;
 
 fn site() -> Site {
     let site = Site::remote();
@@ -388,4 +390,47 @@ fn a_wait_survives_a_close_by_another_thread_of_its_process() {
         rival.unlock(lock);
     });
     assert!(!rival.try_lock(lock), "both have the lock");
+}
+
+/// A lock that only this machine knew of would be held by two nodes at once.
+#[test]
+fn a_source_that_cannot_lock_says_so_to_the_caller() {
+    for code in [libc::ENOLCK, libc::ENOSYS, libc::EOPNOTSUPP] {
+        let site = Site::slow(Behaviour { fail_locks: Some(code), ..Behaviour::default() });
+        site.put("lock", b"cached");
+        site.outwait(Duration::ZERO);
+        let mount = site.mount(&[]);
+        mount.command("warm", "lock");
+        for writes in [false, true] {
+            let file = File::options().read(true).write(writes).open(mount.path("lock")).unwrap();
+            let operations = match writes {
+                true => [FlockOperation::LockExclusive, FlockOperation::NonBlockingLockExclusive],
+                false => [FlockOperation::LockShared, FlockOperation::NonBlockingLockShared],
+            };
+            for operation in operations {
+                let refusals = [flock(&file, operation), fcntl_lock(&file, operation)];
+                assert_eq!(refusals, [Err(Errno::from_raw_os_error(code)); 2], "{operation:?}");
+            }
+            assert_eq!(read_all(&file).unwrap(), b"cached");
+        }
+    }
+}
+
+#[test]
+fn hundreds_are_freed_by_closing_their_files_and_leave_no_descriptors() {
+    let site = Site::local();
+    let names = site.dataset("locks", 300, 1);
+    let mount = site.mount(&[]);
+    let is_held_by_server = || {
+        let descriptors = fs::read_dir(format!("/proc/{}/fd", mount.server_pid())).unwrap().flatten();
+        let mut files = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+        files.any(|file| file.parent() == Some(&site.behind("locks")))
+    };
+    let is_free = |name| File::open(site.behind(name)).unwrap().try_lock().is_ok();
+    let files: Vec<_> = names.iter().map(|name| File::open(mount.path(name)).unwrap()).collect();
+    files.iter().for_each(|file| file.lock_shared().unwrap());
+    assert!(is_held_by_server() && !names.iter().any(is_free));
+    files.into_iter().rev().for_each(drop);
+    eventually("all are free", || names.iter().all(is_free));
+    eventually("the server has closed them", || !is_held_by_server());
 }

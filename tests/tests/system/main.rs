@@ -1,13 +1,16 @@
 //! The file system's promises, on real mounts. One binary, because linking is slow.
 
 mod access;
+mod access_times;
 mod bounds;
 mod cache_faults;
 mod cache_format;
+mod changed_while_open;
 mod changes;
 mod demo;
-mod estale;
+mod forwarded_calls;
 mod frozen;
+mod hand_offs;
 mod handles;
 mod hosts;
 mod identity;
@@ -18,6 +21,7 @@ mod names;
 mod new_names;
 mod notices;
 mod one_file;
+mod planned;
 mod prefetch;
 mod remount;
 mod removal;
@@ -28,6 +32,8 @@ mod slowfs;
 mod source_faults;
 mod sqlite;
 mod stalls;
+mod traffic;
 mod verdict;
+mod weak_stamps;
 mod writes;
 mod written_files;

@@ -191,12 +191,12 @@ struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
-    fn new(site: &'a Site, seed: u64, ttl: &str) -> Model<'a> {
+    fn new(site: &'a Site, seed: u64, flags: &[&str]) -> Model<'a> {
         println!("seed {seed}");
         fs::create_dir(site.scratch("reference")).unwrap();
         Model {
             site,
-            mount: site.mount(&["--metadata-ttl", ttl, "--cache-size", "4MiB", "--memory", "2MiB"]),
+            mount: site.mount(&[flags, &["--cache-size", "4MiB", "--memory", "2MiB"]].concat()),
             random: Random(seed),
             reference: Tree::new(&site.scratch("reference")),
             mounted: Tree::new(&site.mountpoint),
@@ -266,10 +266,17 @@ impl<'a> Model<'a> {
                 self.mount.objects().iter().for_each(|(path, _)| drop(fs::remove_file(path)));
             }
             _ => {
-                self.history.push("kill the server".into());
                 self.release_all();
-                self.mount.await_restart(self.mount.kill_server());
+                self.restart();
             }
+        }
+    }
+
+    /// The later servers know only what the one before has passed on.
+    fn restart(&mut self) {
+        for _ in 0..=self.random.below(3) {
+            self.history.push("kill the server".into());
+            self.mount.await_restart(self.mount.kill_server());
         }
     }
 }
@@ -292,10 +299,11 @@ fn seeds(default: Range<u64>) -> Range<u64> {
 
 #[test]
 fn random_operations_match_a_plain_directory() {
-    for seed in seeds(0..3) {
+    for seed in seeds(0..4) {
+        let flags: &[&str] = if seed % 2 == 0 { &[] } else { &["--metadata-ttl", "indefinite"] };
         for site in both_ways(Site::remote) {
-            let mut model = Model::new(&site, seed, "indefinite");
-            for _ in 0..4 {
+            let mut model = Model::new(&site, seed, flags);
+            for _ in 0..3 {
                 (0..150).for_each(|_| model.operate());
                 model.compare();
             }
@@ -304,13 +312,31 @@ fn random_operations_match_a_plain_directory() {
 }
 
 #[test]
+fn they_still_match_with_files_held_open_through_repeated_restarts() {
+    for seed in seeds(6..7) {
+        for site in both_ways(Site::remote) {
+            let mut model = Model::new(&site, seed, &[]);
+            for _ in 0..6 {
+                (0..60).for_each(|_| model.operate());
+                model.restart();
+            }
+            model.compare();
+        }
+    }
+}
+
+#[test]
 fn they_still_match_with_changes_elsewhere_evictions_faults_and_kills() {
-    for seed in seeds(3..5) {
+    for seed in seeds(4..6) {
+        let (flags, ttl): (&[&str], _) = match seed % 2 {
+            0 => (&[], Duration::ZERO),
+            _ => (&["--metadata-ttl", "300ms"], Duration::from_millis(300)),
+        };
         for site in both_ways(|| Site::slow(Behaviour::default())) {
-            let mut model = Model::new(&site, seed, "300ms");
+            let mut model = Model::new(&site, seed, flags);
             for _ in 0..16 {
                 (0..40).for_each(|_| model.operate());
-                model.disturb(Duration::from_millis(300));
+                model.disturb(ttl);
             }
             model.compare();
         }

@@ -48,18 +48,20 @@ fn listings_and_attributes_match_the_source() {
 }
 
 #[test]
-fn known_names_and_missing_ones_are_answered_while_the_source_fails() {
+fn while_the_source_fails_a_ttl_answers_for_known_names_and_no_other_is_called_absent() {
     let site = Site::slow(Behaviour::default());
     site.put("labels/known", b"bytes");
+    site.outwait(Duration::ZERO);
     let mount = site.mount(&["--metadata-ttl", "1h"]);
-    let look = |missing: &str| {
+    mount.command("warm", "");
+    let look = |errno_of_missing| {
         assert_eq!(names(mount.path("labels")), ["known"]);
         assert_eq!(mount.read("labels/known"), b"bytes");
-        assert_eq!(errno(fs::metadata(mount.path("labels").join(missing))), libc::ENOENT);
+        assert_eq!(errno(fs::metadata(mount.path("labels/missing"))), errno_of_missing);
     };
-    (0..20).for_each(|i| look(&format!("first{i}")));
+    (0..20).for_each(|_| look(libc::ENOENT));
     site.nas().set(|nas| nas.fail_all = Some(libc::EIO));
-    (0..20).for_each(|i| look(&format!("missing{i}")));
+    (0..20).for_each(|_| look(libc::EIO));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What another machine makes is found without waiting for the TTL, and absent names stay cheap.
+//! What another machine makes is found at once, whatever the TTL. Only a sample's absent companions cost no call.
 
 use std::fs;
 use std::io::Write;
@@ -12,8 +12,11 @@ fn assert_absent(mount: &Mount, name: &str) {
     assert_eq!(errno(fs::metadata(mount.path(name))), libc::ENOENT, "{name}");
 }
 
-fn await_file(mount: &Mount, name: &str) {
-    eventually(&format!("{name} is found"), || mount.path(name).exists());
+fn assert_found(mount: &Mount, name: &str) {
+    // A real NFS client remembers for a moment that a name was absent.
+    if std::env::var_os("TEST_NFS_MOUNT").is_some() {
+        eventually(&format!("{name} is found"), || mount.path(name).exists());
+    }
     assert_eq!(mount.read(name), b"index");
 }
 
@@ -25,7 +28,7 @@ fn a_file_made_on_another_node_after_a_listing_is_found() {
     let (here, there) = (site.mount(&LONG_TTL), neighbour.mount(&LONG_TTL));
     assert_eq!(names(here.path("data")), names(there.path("data")));
     fs::write(there.path("data/index.npy"), b"index").unwrap();
-    await_file(&here, "data/index.npy");
+    assert_found(&here, "data/index.npy");
     assert_eq!(names(here.path("data")).len(), 11, "a listing lacks a file that was just read");
 }
 
@@ -38,7 +41,7 @@ fn a_file_made_elsewhere_after_a_failed_lookup_is_found() {
     for name in ["data/first", "data/second", "data/third"] {
         assert_absent(&mount, name);
         site.put(name, b"index");
-        await_file(&mount, name);
+        assert_found(&mount, name);
     }
 }
 
@@ -54,7 +57,7 @@ fn directories_links_and_renamed_files_from_elsewhere_are_found() {
     fs::rename(site.behind("index.tmp"), site.behind("renamed")).unwrap();
     fs::hard_link(site.behind("renamed"), site.behind("hard link")).unwrap();
     std::os::unix::fs::symlink("renamed", site.behind("symlink")).unwrap();
-    made.iter().for_each(|name| await_file(&mount, name));
+    made.iter().for_each(|name| assert_found(&mount, name));
 }
 
 #[test]
@@ -70,8 +73,8 @@ fn a_change_through_the_mount_does_not_hide_one_made_elsewhere() {
     site.put("run/theirs", b"index");
     site.put("run/done", b"index");
     fs::write(mount.path("run/ours"), b"").unwrap();
-    await_file(&mount, "run/theirs");
-    await_file(&mount, "run/done");
+    assert_found(&mount, "run/theirs");
+    assert_found(&mount, "run/done");
 }
 
 #[test]
@@ -83,27 +86,39 @@ fn a_file_made_within_one_tick_of_a_coarse_clock_is_found() {
     assert_eq!(names(mount.path("data")), ["first"]);
     assert_absent(&mount, "data/second");
     site.put("data/second", b"index");
-    await_file(&mount, "data/second");
+    assert_found(&mount, "data/second");
 }
 
 #[test]
-fn probes_for_absent_names_cost_few_calls_to_the_source() {
-    const PROBES: u64 = 2000;
-    let site = Site::slow(Behaviour { attribute_cache: Duration::from_secs(3), ..Behaviour::default() });
-    site.dataset("listed", 10, 100);
-    site.dataset("unlisted", 10, 100);
-    site.rest();
-    let mount = site.mount(&LONG_TTL);
-    let cost = |name: fn(u64) -> String| {
-        let before = site.nas().counters().operations;
-        (0..PROBES).for_each(|i| assert_absent(&mount, &name(i)));
-        site.nas().counters().operations - before
+fn only_probes_for_the_companions_of_planned_samples_are_answered_from_memory() {
+    const FILES: u64 = 300;
+    let site = Site::slow(Behaviour::default());
+    for directory in ["planned", "unplanned"] {
+        site.dataset(directory, FILES as usize, 100);
+    }
+    site.put("planned/000007.npy", b"index");
+    site.outwait(Duration::from_millis(50));
+    let mount = site.mount(&[]);
+    mount.command("warm", "planned");
+    let lookups = |name: fn(u64) -> String| {
+        let before = site.nas().counters().lookups;
+        (10..FILES).for_each(|i| assert_absent(&mount, &name(i)));
+        site.nas().counters().lookups - before
     };
-    assert_eq!(names(mount.path("listed")).len(), 10);
-    let all_different = cost(|i| format!("listed/{i}.npy"));
-    assert!(all_different < PROBES / 10, "{all_different} calls in a listed directory");
-    let repeated = cost(|i| format!("unlisted/{}.npy", i % 50));
-    assert!(repeated < PROBES / 10, "{repeated} calls for 50 names");
+    eventually("companions cost few calls", || lookups(|i| format!("planned/{i:06}.npy")) < FILES / 10);
+    assert_found(&mount, "planned/000007.npy");
+    assert!(lookups(|i| format!("planned/rank{i}.npy")) >= FILES - 10);
+    assert!(lookups(|i| format!("unplanned/{i:06}.npy")) >= FILES - 10);
+
+    for name in ["planned/rank11.npy", "unplanned/000011.npy"] {
+        site.put(name, b"index");
+        assert_found(&mount, name);
+    }
+    fs::write(mount.path("planned/000012.npy"), b"index").unwrap();
+    assert_found(&mount, "planned/000012.npy");
+    site.put("planned/000013.npy", b"index");
+    assert!(names(mount.path("planned")).contains(&"000013.npy".into()));
+    assert_found(&mount, "planned/000013.npy");
 }
 
 #[test]

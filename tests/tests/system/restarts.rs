@@ -1,13 +1,18 @@
 //! The server is killed, and its readers see only a pause.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
 use foreread_tests::{
     Behaviour, LARGE, MIB, Mapping, Mount, SMALL, Site, assert_same, both_ways, bytes, eventually, names,
-    read_all,
+    read_all, read_range,
 };
+use rustix::fs::{Mode, OFlags};
 
 fn restart(mount: &Mount) {
     mount.await_restart(mount.kill_server());
@@ -118,11 +123,12 @@ fn a_file_that_lost_its_name_before_a_restart_still_shows_a_later_change() {
     restart(&mount);
     handle.read_exact_at(&mut page, 10 * MIB as u64).unwrap();
 
-    let twin = File::options().write(true).open(site.behind("twin")).unwrap();
+    let twin = File::options().write(true).open(site.source.join("twin")).unwrap();
     let modified = twin.metadata().unwrap().modified().unwrap();
     twin.write_all_at(&bytes(2, SIZE), 0).unwrap();
     twin.set_modified(modified).unwrap();
-    assert_eq!(foreread_tests::errno(handle.read_exact_at(&mut page, 20 * MIB as u64)), libc::ESTALE);
+    handle.metadata().unwrap();
+    assert_same(&read_all(&handle).unwrap(), &bytes(2, SIZE), "file");
 }
 
 #[test]
@@ -139,16 +145,62 @@ fn a_version_first_seen_after_a_restart_shows_its_own_size() {
 }
 
 #[test]
-fn a_handle_does_not_switch_versions_across_a_restart() {
-    const SIZE: usize = 24 * MIB;
+fn a_handle_follows_a_change_that_was_made_before_a_restart() {
     for site in both_ways(|| Site::slow(Behaviour::default())) {
-        site.put("file", &bytes(1, SIZE));
-        let mount = site.mount(&["--cache-size", "4MiB", "--memory", "4MiB"]);
-        let (handle, mut page) = (File::open(mount.path("file")).unwrap(), [0; 4096]);
-        handle.read_exact_at(&mut page, 0).unwrap();
-        site.put("file", &bytes(2, SIZE));
+        let files = [("cached/small", SMALL), ("cached/large", LARGE), ("begun", LARGE)];
+        files.iter().for_each(|(name, size)| site.put(name, &bytes(1, *size)));
+        site.outwait(Duration::from_millis(20));
+        let mount = site.mount(&[]);
+        mount.command("warm", "cached");
+        let handles = files.map(|(name, _)| File::open(mount.path(name)).unwrap());
+        for (handle, (name, size)) in handles.iter().zip(files) {
+            assert_eq!(read_range(handle, 0, 100).unwrap(), bytes(1, 100));
+            site.put(name, &bytes(2, size + 1));
+        }
         restart(&mount);
-        assert_eq!(foreread_tests::errno(handle.read_exact_at(&mut page, 20 * MIB as u64)), libc::ESTALE);
+        for (handle, (name, size)) in handles.iter().zip(files) {
+            // The kernel may still have the attributes that it was given for a planned file.
+            eventually(&format!("{name} follows"), || read_all(handle).unwrap() == bytes(2, size + 1));
+            mount.check(name, 2, size + 1);
+        }
+    }
+}
+
+/// The kernel knows a file only by its number, so one that came round again would lead it to another file.
+#[test]
+fn no_number_passes_to_another_file_however_often_the_server_restarts() {
+    let site = Site::remote();
+    let mount = site.mount(&[]);
+    let (mut held, mut numbers) = (Vec::new(), HashMap::new());
+    for round in 0..4 {
+        for directory in ["runs", "release"].map(|kind| format!("{kind}{round}")) {
+            let name = format!("{directory}/last.pt");
+            site.put(&name, name.as_bytes());
+            // Such a descriptor holds the kernel's inode as a working directory does, unknown to the server.
+            for name in [directory, name] {
+                let inode =
+                    rustix::fs::open(mount.path(&name), OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+                let inode = File::from(inode.unwrap());
+                assert_eq!(numbers.insert(inode.metadata().unwrap().ino(), name.clone()), None, "{name}");
+                held.push((name, inode));
+            }
+        }
+        for temporary in (0..7 * round).map(|i| mount.path(format!("{i}.tmp"))) {
+            fs::write(&temporary, b"x").unwrap();
+            fs::remove_file(&temporary).unwrap();
+        }
+        (0..2).for_each(|_| restart(&mount));
+    }
+    site.dataset("later", 30, 1).iter().for_each(|name| drop(mount.read(name)));
+    for (name, inode) in &held {
+        assert_eq!(&numbers[&inode.metadata().unwrap().ino()], name);
+        let path = PathBuf::from(format!("/proc/self/fd/{}", inode.as_raw_fd()));
+        if name.ends_with(".pt") {
+            assert_eq!(fs::read(path).unwrap(), name.as_bytes());
+        } else {
+            fs::write(path.join("written"), name).unwrap();
+            assert_eq!(fs::read(site.behind(name).join("written")).unwrap(), name.as_bytes());
+        }
     }
 }
 

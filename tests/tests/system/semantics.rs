@@ -1,13 +1,13 @@
 //! docs/semantics.md is true: its examples run, and its limits are as stated.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::process::Command;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
-use foreread_tests::{Behaviour, SMALL, Site, binary, both_ways, bytes, errno, read_all, succeed};
-use rustix::fs::{SeekFrom, StatVfsMountFlags};
+use foreread_tests::{Behaviour, SMALL, Site, binary, both_ways, bytes, read_all, succeed};
+use rustix::fs::StatVfsMountFlags;
 
 const PAGE: &str = include_str!("../../../docs/semantics.md");
 
@@ -40,7 +40,7 @@ fn the_examples_print_what_they_show() {
 #[test]
 fn a_change_within_one_tick_of_a_coarse_clock_shows() {
     let site = Site::slow(Behaviour { whole_seconds: true, ..Behaviour::default() });
-    let mount = site.mount(&["--metadata-ttl", "100ms"]);
+    let mount = site.mount(&[]);
     for version in 0..8 {
         site.put("file", &bytes(version, SMALL));
         site.outwait(Duration::from_millis(100));
@@ -62,17 +62,17 @@ fn a_reader_follows_a_writer_that_came_first() {
 }
 
 #[test]
-fn a_file_overwritten_elsewhere_keeps_its_number_and_its_old_reader_the_old_size() {
+fn a_file_overwritten_elsewhere_keeps_its_number() {
     for site in both_ways(slow) {
         site.put("file", b"old");
-        let mount = site.mount(&["--metadata-ttl", "100ms"]);
+        let mount = site.mount(&[]);
         let old = File::open(mount.path("file")).unwrap();
+        let number = old.metadata().unwrap().ino();
         site.put("file", b"newer");
-        site.outwait(Duration::from_millis(100));
         let new = File::options().write(true).open(mount.path("file")).unwrap();
-        let [before, after] = [&old, &new].map(|file| file.metadata().unwrap());
-        assert_eq!((before.len(), after.len()), (3, 5));
-        assert_eq!(before.ino(), after.ino());
+        for metadata in [&old, &new].map(|file| file.metadata().unwrap()) {
+            assert_eq!((metadata.ino(), metadata.len()), (number, 5));
+        }
     }
 }
 
@@ -90,27 +90,12 @@ fn a_lock_outlives_a_restart() {
 }
 
 #[test]
-fn a_hit_leaves_the_access_time_alone() {
-    let site = slow();
-    site.put("file", b"bytes");
-    let long_ago = UNIX_EPOCH + Duration::from_secs(86_400);
-    let mount = site.mount(&["--metadata-ttl", "1h"]);
-    assert_eq!(mount.read("file"), b"bytes");
-    File::open(site.behind("file")).unwrap().set_times(fs::FileTimes::new().set_accessed(long_ago)).unwrap();
-    assert_eq!(mount.read("file"), b"bytes");
-    assert_eq!(fs::metadata(site.behind("file")).unwrap().accessed().unwrap(), long_ago);
-}
-
-#[test]
-fn some_calls_are_not_offered() {
+fn devices_set_user_ids_and_ioctls_are_not_offered() {
     let site = Site::local();
-    File::create(site.behind("sparse")).unwrap().write_all_at(b"end", 1 << 20).unwrap();
+    site.put("file", b"bytes");
     let mount = site.mount(&[]);
     let flags = rustix::fs::statvfs(mount.path("")).unwrap().f_flag;
     assert!(flags.contains(StatVfsMountFlags::NODEV | StatVfsMountFlags::NOSUID));
-    let nameless = File::options().write(true).custom_flags(libc::O_TMPFILE).open(mount.path(""));
-    assert_eq!(errno(nameless), libc::EOPNOTSUPP);
-    let file = File::open(mount.path("sparse")).unwrap();
-    assert_eq!(rustix::fs::seek(&file, SeekFrom::Hole(0)), Ok((1 << 20) + 3));
+    let file = File::open(mount.path("file")).unwrap();
     assert_eq!(rustix::fs::ioctl_getflags(&file).err(), Some(rustix::io::Errno::NOTTY));
 }

@@ -69,12 +69,14 @@ fn a_reader_blocked_on_the_source_can_be_killed() {
     }
 }
 
+/// A writer that is passed through waits in the source itself, as it would without the mount.
 #[test]
 fn writers_on_a_hung_source_hold_up_neither_hits_nor_their_own_deaths_nor_an_unmount() {
     // More than there are threads that read requests.
     const WRITERS: u64 = 20;
     let site = site();
-    let mount = site.mount(&["--metadata-ttl", "1h"]);
+    let mount = site.mount(&["--metadata-ttl", "1h", "--no-passthrough"]);
+    mount.command("warm", "cached");
     mount.check("cached/small", 1, SMALL);
     let start = |i| {
         let output = File::create(mount.path(format!("cold/{i}"))).unwrap();
@@ -95,6 +97,27 @@ fn writers_on_a_hung_source_hold_up_neither_hits_nor_their_own_deaths_nor_an_unm
     succeed(Command::new("fusermount3").arg("-uz").arg(&site.mountpoint));
     assert!(mount.wait().success());
     site.nas().heal();
+}
+
+#[test]
+fn writers_that_may_be_passed_through_hold_up_no_hits_and_go_on_after_a_hang() {
+    const WRITERS: u64 = 20;
+    let site = site();
+    let mount = site.mount(&["--metadata-ttl", "1h"]);
+    mount.command("warm", "cached");
+    mount.check("cached/small", 1, SMALL);
+    let files: Vec<_> =
+        (0..WRITERS).map(|i| File::create(mount.path(format!("cold/{i}"))).unwrap()).collect();
+    site.nas().set(|nas| nas.hang = true);
+    let write = |mut file: File| thread::spawn(move || file.write_all(b"late"));
+    let writers: Vec<_> = files.into_iter().map(write).collect();
+    eventually("the writers wait", || site.nas().counters().held >= WRITERS);
+    mount.check("cached/small", 1, SMALL);
+    site.nas().heal();
+    for (i, writer) in writers.into_iter().enumerate() {
+        writer.join().unwrap().unwrap();
+        assert_eq!(fs::read(site.behind(format!("cold/{i}"))).unwrap(), b"late");
+    }
 }
 
 #[test]

@@ -46,6 +46,8 @@ struct Queue {
     next_serial: u64,
     /// One for each removal that has yet to take effect.
     removals: Vec<Pass>,
+    #[cfg(test)]
+    turns: u64,
 }
 
 impl Key {
@@ -130,6 +132,10 @@ impl FdStore {
         // A peek first, as a process that is out of descriptors would lose the one that it receives.
         let (label, mut fds) = passing::receive(&self.outlet, RecvFlags::DONTWAIT | RecvFlags::PEEK).ok()?;
         let fd = fds.pop()?;
+        #[cfg(test)]
+        {
+            queue.turns += 1;
+        }
         let _ = rustix::net::recv(&self.outlet, &mut [0; size_of::<Label>()], RecvFlags::DONTWAIT);
         if stays(queue, label) && passing::send(&self.inlet, label, &[fd.as_fd()]).is_ok() {
             return Some((label, fd));
@@ -176,5 +182,34 @@ impl FdStore {
                 queue.removals.clear();
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use foreread_predictor::FileId;
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+    use super::*;
+    use crate::gates::Gates;
+
+    /// A round for each would make it 20,000 turns.
+    #[test]
+    fn removing_all_from_the_back_takes_a_few_rounds() {
+        const COUNT: u64 = 200;
+        let ends =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
+        let (store, gates) = (Arc::new(FdStore::new(ends.into())), Gates::default());
+        let fd = File::open("/dev/null").unwrap().into();
+        (0..COUNT).for_each(|handle| store.stash(Key::Flock(handle), &fd));
+        assert_eq!(store.queue.lock().len as u64, COUNT);
+        (0..COUNT).rev().for_each(|handle| store.remove(Key::Flock(handle), gates.descriptor(FileId::ROOT)));
+        while store.queue.lock().len > 0 {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let turns = store.queue.lock().turns;
+        assert!(turns <= 20 * COUNT, "{turns} turns");
     }
 }

@@ -107,28 +107,31 @@ fn a_write_to_the_same_inode_under_a_new_name_does_not_reach_a_frozen_reader() {
 }
 
 #[test]
-fn probes_for_absent_names_stay_cheap_and_still_find_what_was_added() {
+fn probes_for_absent_companions_stay_cheap_and_still_find_what_was_added() {
+    const FILES: usize = 200;
     let site = Site::slow(Behaviour::default());
     let dirs = ["unchanged", "added-to"];
-    dirs.iter().for_each(|dir| drop(site.dataset(dir, 20, 1)));
+    dirs.iter().for_each(|dir| drop(site.dataset(dir, FILES, 1)));
     site.rest();
     let view = freeze(&site);
-    site.put("added-to/early.npy", b"early");
-    let mount = mount_frozen(&site, &view, &[]);
+    site.put("added-to/000000.npy", b"early");
+    let mount = mount_frozen(&site, &view, &["--metadata-ttl", "3s"]);
     for dir in dirs {
-        let mut probed = 0..;
-        eventually("500 probes cost few calls", || {
-            let before = site.nas().counters().operations;
-            for number in probed.by_ref().take(500) {
-                assert_eq!(errno(fs::metadata(mount.path(format!("{dir}/{number}.npy")))), libc::ENOENT);
+        mount.check(format!("{dir}/000000.jpg"), 0, 1);
+        eventually("the probes cost few calls", || {
+            let before = site.nas().counters().lookups;
+            for number in 1..FILES {
+                assert_eq!(errno(fs::metadata(mount.path(format!("{dir}/{number:06}.npy")))), libc::ENOENT);
             }
-            site.nas().counters().operations - before < 25
+            site.nas().counters().lookups - before < 25
         });
     }
-    assert_eq!(mount.read("added-to/early.npy"), b"early");
+    assert_eq!(mount.read("added-to/000000.npy"), b"early");
     for dir in dirs {
-        site.put(format!("{dir}/late.npy"), b"late");
-        eventually("a new name is found", || mount.path(format!("{dir}/late.npy")).exists());
-        assert_eq!(names(mount.path(dir)).len(), 20);
+        site.put(format!("{dir}/labels.npy"), b"late");
+        assert_eq!(mount.read(format!("{dir}/labels.npy")), b"late");
+        site.put(format!("{dir}/000001.npy"), b"late");
+        eventually("a new companion is found", || mount.path(format!("{dir}/000001.npy")).exists());
+        assert_eq!(names(mount.path(dir)).len(), FILES);
     }
 }

@@ -12,15 +12,12 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
-use foreread_tests::{
-    Behaviour, MIB, Mount, Random, SMALL, Site, assert_same, both_ways, bytes, read_all, read_range,
-};
+use foreread_tests::{Behaviour, MIB, Mount, Random, SMALL, Site, assert_same, both_ways, bytes, read_all};
 
 use super::{Operation, Tree, seeds, survey};
 
 const THREADS: usize = 5;
 const STEPS: usize = 150;
-const TTL: Duration = Duration::from_millis(50);
 /// Of the dataset's files, and of those that are replaced or overwritten.
 const SIZES: [usize; 3] = [5000, SMALL, MIB + SMALL];
 const LOG_LINE: usize = 16;
@@ -56,8 +53,8 @@ struct Job<'a> {
     checkpoints: [AtomicU64; THREADS],
     log_lines: [AtomicU64; THREADS],
     increments: AtomicU64,
-    /// A file that is opened in the middle of an overwrite is mixed on the source too.
-    overwriting: RwLock<()>,
+    /// The version of each file that is overwritten elsewhere. A read during an overwrite is mixed on the source too.
+    overwritten: RwLock<[u64; SIZES.len()]>,
 }
 
 impl<'a> Job<'a> {
@@ -80,12 +77,12 @@ impl<'a> Job<'a> {
         }
         Job {
             site,
-            mount: site.mount(&["--metadata-ttl", "50ms", "--cache-size", "8MiB", "--memory", "4MiB"]),
+            mount: site.mount(&["--cache-size", "8MiB", "--memory", "4MiB"]),
             source_gives_estale: site.source != site.backing,
             checkpoints: Default::default(),
             log_lines: Default::default(),
             increments: 0.into(),
-            overwriting: RwLock::new(()),
+            overwritten: RwLock::default(),
         }
     }
 
@@ -189,14 +186,12 @@ impl<'a> Job<'a> {
     }
 
     fn read_overwritten(&self, file: usize) -> io::Result<()> {
-        let at_rest = self.overwriting.read().unwrap();
+        let versions = self.overwritten.read().unwrap();
         let handle = File::open(self.mount.path(format!("overwritten/{file}")))?;
-        let Some(start) = unless(libc::ESTALE, read_range(&handle, 0, 8))? else { return Ok(()) };
-        drop(at_rest);
-        if let Some(read) = unless(libc::ESTALE, read_all(&handle))? {
-            let expected = versioned(version_of(&start), SIZES[file]);
-            assert_same(&read, &expected, "a file that is overwritten elsewhere");
-        }
+        let expected = versioned(versions[file], SIZES[file]);
+        assert_same(&read_all(&handle)?, &expected, "a file that is overwritten elsewhere");
+        drop(versions);
+        assert_eq!(read_all(&handle)?.len(), SIZES[file], "a file that may be overwritten meanwhile");
         Ok(())
     }
 
@@ -220,7 +215,8 @@ impl<'a> Job<'a> {
             }
             2..=4 => {
                 let contents = versioned(version, SIZES[file]);
-                let _alone = self.overwriting.write().unwrap();
+                let mut versions = self.overwritten.write().unwrap();
+                versions[file] = version;
                 let path = self.site.behind(format!("overwritten/{file}"));
                 File::options().write(true).open(path)?.write_all(&contents)
             }
@@ -233,7 +229,7 @@ impl<'a> Job<'a> {
     }
 
     fn check_the_end(&self) {
-        self.site.outwait(TTL);
+        self.site.outwait(Duration::ZERO);
         self.read_log().unwrap();
         let lines: u64 = self.log_lines.iter().map(|lines| lines.load(SeqCst)).sum();
         assert_eq!(self.mount.read("log").len(), lines as usize * LOG_LINE);

@@ -1,6 +1,5 @@
-//! An open file never gives the bytes of two versions, and gives ESTALE only if its bytes changed elsewhere.
+//! A change under an open file fails no read. If its bytes have changed, the handle goes on with the source, as on NFS.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::{FileExt, PermissionsExt, chown};
@@ -10,10 +9,10 @@ use std::thread;
 use std::time::{Duration, SystemTime};
 
 use foreread_tests::{
-    Behaviour, KIB, MIB, Mapping, Mount, Random, SMALL, Site, both_ways, bytes, eventually, read_range,
+    Behaviour, KIB, LARGE, MIB, Mapping, Mount, Random, SMALL, Site, assert_same, both_ways, bytes,
+    eventually, read_all, read_range,
 };
 
-const TTL: Duration = Duration::from_millis(100);
 /// A test file has this many bytes at each end, and a hole between.
 const END: usize = 40 * KIB;
 
@@ -37,12 +36,12 @@ const TOUCH: Change = ("touch", |path| {
 });
 const CHOWN: Change = ("chown", |path| chown(path, Some(4321), Some(4321)));
 
-const REWRITES: [Change; 5] = [
+const HIDDEN_REWRITE: Change = ("overwrite with the mtime put back", |path| {
+    let mtime: SystemTime = fs::metadata(path)?.modified()?;
+    rewrite(path, |size| size)?.set_modified(mtime)
+});
+const REWRITES: [Change; 4] = [
     ("overwrite", |path| rewrite(path, |size| size).map(drop)),
-    ("overwrite with the mtime put back", |path| {
-        let mtime: SystemTime = fs::metadata(path)?.modified()?;
-        rewrite(path, |size| size)?.set_modified(mtime)
-    }),
     ("overwrite and chmod", |path| {
         rewrite(path, |size| size)?.set_permissions(Permissions::from_mode(0o604))
     }),
@@ -62,6 +61,7 @@ fn rewrite(path: &Path, resize: fn(usize) -> usize) -> io::Result<File> {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fetched {
+    /// A reader has left them in the cache.
     Wholly,
     /// The files are far larger than the cache.
     Partly,
@@ -70,6 +70,8 @@ enum Fetched {
 #[derive(Clone, Copy, PartialEq)]
 enum Place {
     Here,
+    /// On this machine, past the mount.
+    OnSource,
     Elsewhere,
 }
 
@@ -88,11 +90,27 @@ impl Reader {
             None => read_range(&self.handle, offset, END),
         }
     }
+
+    /// Checks both ends against the source's file, whatever its name has become.
+    fn expect(&self, source: &File) {
+        let size = source.metadata().unwrap().len() as usize;
+        assert_eq!(self.handle.metadata().unwrap().len(), size as u64, "{}", self.name);
+        // A mapping keeps its length.
+        let end = if self.mapping.is_some() { size.min(self.size) } else { size };
+        for offset in [end - END, 0] {
+            let expected = read_range(source, offset, END).unwrap();
+            let is_right = || self.read_end(offset).expect(&self.name) == expected;
+            match self.mapping {
+                // Its pages are dropped in the background.
+                Some(_) => eventually(&format!("{} follows the source", self.name), is_right),
+                None => assert!(is_right(), "{} differs from the source at {offset}", self.name),
+            }
+        }
+    }
 }
 
-/// Reads the start of some files, changes them, and lets the mount notice. Returns each one that then fails
-/// to give its end, with the errno. Wrong bytes fail the test.
-fn errors_after(changes: &[Change], place: Place, fetched: Fetched) -> Vec<(String, i32)> {
+/// Reads the start of some files and changes them. After an `fstat`, each reader must get what the source has.
+fn readers_follow(changes: &[Change], place: Place, fetched: Fetched) {
     let (sizes, cache) = match fetched {
         Fetched::Wholly => (&[SMALL, MIB + SMALL][..], "256MiB"),
         Fetched::Partly => (&[256 * MIB][..], "4MiB"),
@@ -105,7 +123,6 @@ fn errors_after(changes: &[Change], place: Place, fetched: Fetched) -> Vec<(Stri
             }
         }
     }
-    let mut errors = Vec::new();
     for site in both_ways(Site::remote) {
         for (name, size, ..) in &files {
             site.put(name, b"");
@@ -114,33 +131,37 @@ fn errors_after(changes: &[Change], place: Place, fetched: Fetched) -> Vec<(Stri
                 fs::hard_link(site.behind(name), site.behind(name).with_extension("link")).unwrap();
             }
         }
-        let flags = ["--metadata-ttl", "100ms", "--cache-size", cache, "--memory", "4MiB"];
-        site.outwait(Duration::ZERO);
-        let mount = if fetched == Fetched::Wholly { site.mount_warm(&flags) } else { site.mount(&flags) };
+        site.outwait(Duration::from_millis(500));
+        let mount = site.mount(&["--cache-size", cache, "--memory", "4MiB"]);
+        if fetched == Fetched::Wholly {
+            eventually("all are cached", || {
+                let fetched = mount.total("source_bytes_read");
+                files.iter().for_each(|(name, ..)| drop(mount.read(name)));
+                mount.total("source_bytes_read") == fetched
+            });
+        }
         let mut readers = Vec::new();
         for (name, size, is_mapped, change) in &files {
-            let handle = File::open(mount.path(name)).unwrap();
+            let [handle, source] =
+                [mount.path(name), site.behind(name)].map(|path| File::open(path).unwrap());
             let mapping = is_mapped.then(|| Mapping::new(&handle, false).unwrap());
             let reader = Reader { name: name.clone(), size: *size, handle, mapping };
             assert!(reader.read_end(0).unwrap() == bytes(1, END), "{name} begins wrong");
-            change(&if place == Place::Here { mount.path(name) } else { site.behind(name) }).unwrap();
-            readers.push(reader);
+            let path = match place {
+                Place::Here => mount.path(name),
+                Place::OnSource => site.source.join(name),
+                Place::Elsewhere => site.behind(name),
+            };
+            change(&path).unwrap();
+            readers.push((reader, source));
         }
-        site.outwait(TTL);
-        for reader in readers {
+        site.outwait(Duration::ZERO);
+        for (reader, source) in readers {
+            reader.expect(&source);
             open_anew(&site, &mount, &reader.name);
-            for offset in [reader.size - END, 0] {
-                match reader.read_end(offset) {
-                    Ok(read) => assert!(read == bytes(1, END), "{}: versions are mixed", reader.name),
-                    Err(error) => {
-                        errors.push((reader.name, error.raw_os_error().unwrap()));
-                        break;
-                    }
-                }
-            }
+            reader.expect(&source);
         }
     }
-    errors
 }
 
 /// A new open must show what the source has, while the old handle is still there.
@@ -157,99 +178,92 @@ fn open_anew(site: &Site, mount: &Mount, name: &str) {
 #[test]
 fn changes_of_names_and_attributes_here_leave_readers_alone() {
     for fetched in [Fetched::Partly, Fetched::Wholly] {
-        assert_eq!(errors_after(&[&HARMLESS[..], &[TOUCH]].concat(), Place::Here, fetched), []);
+        readers_follow(&[&HARMLESS[..], &[TOUCH]].concat(), Place::Here, fetched);
     }
 }
 
 #[test]
 fn changes_of_names_and_attributes_elsewhere_leave_readers_of_cached_files_alone() {
-    assert_eq!(errors_after(&[&HARMLESS[..], &[TOUCH]].concat(), Place::Elsewhere, Fetched::Wholly), []);
+    readers_follow(&[&HARMLESS[..], &[TOUCH]].concat(), Place::Elsewhere, Fetched::Wholly);
 }
 
-/// A touch is left out, as it cannot be told from an overwrite.
 #[test]
-fn changes_of_names_and_modes_elsewhere_leave_readers_of_half_fetched_files_alone() {
-    assert_eq!(errors_after(&HARMLESS, Place::Elsewhere, Fetched::Partly), []);
+fn changes_of_names_and_attributes_elsewhere_leave_readers_of_half_fetched_files_alone() {
+    readers_follow(&[&HARMLESS[..], &[TOUCH]].concat(), Place::Elsewhere, Fetched::Partly);
 }
 
 #[test]
 #[ignore = "needs root"]
 fn a_new_owner_leaves_readers_alone() {
     for place in [Place::Here, Place::Elsewhere] {
-        assert_eq!(errors_after(&[CHOWN], place, Fetched::Partly), []);
+        readers_follow(&[CHOWN], place, Fetched::Partly);
     }
 }
 
 #[test]
-fn after_an_overwrite_elsewhere_a_reader_gets_its_own_version_or_estale() {
+fn after_an_overwrite_elsewhere_a_reader_gets_the_new_bytes() {
     for fetched in [Fetched::Partly, Fetched::Wholly] {
-        for (name, errno) in errors_after(&REWRITES, Place::Elsewhere, fetched) {
-            assert_eq!(errno, if name.contains("mapping") { libc::EFAULT } else { libc::ESTALE }, "{name}");
+        readers_follow(&REWRITES, Place::Elsewhere, fetched);
+        // Made elsewhere, this one escapes the source's own page cache.
+        readers_follow(&[HIDDEN_REWRITE], Place::OnSource, fetched);
+    }
+}
+
+#[test]
+fn a_reader_that_makes_no_other_call_follows_too() {
+    for site in both_ways(Site::remote) {
+        let names = ["read", "mapped"];
+        names.iter().for_each(|name| site.put(name, &bytes(1, LARGE)));
+        site.outwait(Duration::from_millis(20));
+        let mount = site.mount(&[]);
+        names.iter().for_each(|name| mount.check(name, 1, LARGE));
+        eventually("both are cached", || mount.status()["cached_files"] == 2);
+        let [handle, mapped] = names.map(|name| File::open(mount.path(name)).unwrap());
+        let mapping = Mapping::new(&mapped, false).unwrap();
+        let (old, new) = (bytes(1, LARGE), bytes(2, LARGE));
+        assert!(read_all(&handle).unwrap() == old && mapping.read().unwrap() == old);
+        for name in names {
+            File::options().write(true).open(site.behind(name)).unwrap().write_all_at(&new, 0).unwrap();
         }
+        eventually("the handle follows", || read_all(&handle).unwrap() == new);
+        eventually("the mapping follows", || mapping.read().unwrap() == new);
     }
 }
 
-/// The source answers a check that went out with the read, the file changes, and the read is answered soon after.
+/// Each round fills the file with its own number.
 #[test]
-fn an_overwrite_between_a_check_and_its_read_is_not_mixed_in() {
-    const SIZE: usize = 256 * MIB;
-    let site = Site::slow(Behaviour::default());
-    fill(&File::create(site.behind("file")).unwrap(), 1, SIZE).unwrap();
-    site.outwait(Duration::ZERO);
-    let mount = site.mount(&["--cache-size", "4MiB", "--memory", "4MiB"]);
-    let file = File::open(mount.path("file")).unwrap();
-    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random).unwrap();
-    assert!(read_range(&file, 0, 100).unwrap() == bytes(1, 100));
-    site.nas().set(|nas| (nas.round_trip, nas.pause_reads_at) = (5 * TTL, Some(SIZE as u64 / 2)));
-    let read = thread::scope(|scope| {
-        let reader = scope.spawn(|| read_range(&file, SIZE - END, 100));
-        eventually("the read has reached the source", || site.nas().counters().held > 0);
-        thread::sleep(TTL / 2);
-        rewrite(&site.behind("file"), |size| size).unwrap();
-        site.heal();
-        reader.join().unwrap()
-    });
-    match read {
-        Ok(read) => assert!(read == bytes(1, 100), "versions are mixed"),
-        Err(error) => assert_eq!(error.raw_os_error(), Some(libc::ESTALE)),
-    }
-}
-
-#[test]
-fn an_overwrite_during_random_reads_is_never_mixed_in() {
-    const SIZE: usize = 12 * MIB;
-    const READERS: u64 = 6;
+fn overwrites_during_random_reads_fail_none_and_leave_no_old_bytes_for_the_next_open() {
+    const SIZE: usize = 6 * MIB;
+    const READERS: u64 = 4;
     let site = Site::remote();
     site.put("file", &vec![0; SIZE]);
-    let mount = site.mount(&["--metadata-ttl", "0s", "--cache-size", "2MiB", "--memory", "2MiB"]);
+    let mount = site.mount(&[]);
     let writer = File::options().write(true).open(site.behind("file")).unwrap();
-    let rounds = if std::env::var_os("TEST_NFS_MOUNT").is_some() { 4 } else { 15 };
+    let rounds = if std::env::var_os("TEST_NFS_MOUNT").is_some() { 4 } else { 12 };
     for round in 0..rounds {
-        site.outwait(Duration::ZERO);
+        // Only a version that has settled is cached.
+        site.outwait(Duration::from_millis(30));
         let (begun, next) = (Barrier::new(READERS as usize + 1), vec![round + 1; SIZE]);
-        let read_until_stale = |seed: u64| {
+        let read_at_random = |seed: u64| {
             let first = File::open(mount.path("file")).and_then(|file| Ok((read_range(&file, 0, 1)?, file)));
             begun.wait();
             let ((first, file), mut random) = (first.unwrap(), Random(seed));
-            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random).unwrap();
-            let mut seen = BTreeSet::from_iter(first);
-            for _ in 0..100 {
-                match read_range(&file, random.below(SIZE - 512), 512) {
-                    Ok(read) => seen.extend(read),
-                    Err(error) if error.raw_os_error() == Some(libc::ESTALE) => break,
-                    Err(error) => panic!("round {round}: {error}"),
-                }
+            assert_eq!(first, [round]);
+            for _ in 0..60 {
+                let read = read_range(&file, random.below(SIZE - 512), 512).unwrap();
+                assert!(read.len() == 512 && read.iter().all(|byte| [round, round + 1].contains(byte)));
             }
-            assert_eq!(seen, BTreeSet::from([round]), "the versions that one handle gave");
         };
         thread::scope(|scope| {
             for reader in 0..READERS {
-                scope.spawn(move || read_until_stale(u64::from(round) * READERS + reader));
+                scope.spawn(move || read_at_random(u64::from(round) * READERS + reader));
             }
             begun.wait();
             thread::sleep(Duration::from_micros(600) * round.into());
             writer.write_all_at(&next, 0).unwrap();
+            assert_same(&mount.read("file"), &next, "an open beside the earlier ones");
         });
+        assert_same(&mount.read("file"), &next, "an open after them");
     }
 }
 
@@ -279,4 +293,44 @@ fn opens_beside_atomic_replacements_neither_fail_nor_mix() {
             thread::scope(|scope| (0..5).for_each(|seed| drop(scope.spawn(move || read(seed)))));
         });
     }
+}
+
+/// Opens a file that the kernel reads from its copy, where it can.
+fn open_cached(mount: &Mount, name: &str) -> File {
+    mount.check(name, 1, LARGE);
+    eventually("it is cached", || mount.status()["cached_files"] == 1);
+    mount.command("warm", name);
+    File::open(mount.path(name)).unwrap()
+}
+
+#[test]
+fn a_lock_shows_each_of_the_overwrites_within_one_tick_of_a_coarse_clock() {
+    let site = Site::slow(Behaviour { whole_seconds: true, ..Behaviour::default() });
+    site.put("state.ckpt", &bytes(1, LARGE));
+    site.rest();
+    let mount = site.mount(&[]);
+    let reader = open_cached(&mount, "state.ckpt");
+    let writer = File::options().write(true).open(site.source.join("state.ckpt")).unwrap();
+    for version in 2..8 {
+        writer.write_all_at(&bytes(version, END), 0).unwrap();
+        reader.lock_shared().unwrap();
+        assert_same(&read_range(&reader, 0, END).unwrap(), &bytes(version, END), version);
+        reader.unlock().unwrap();
+    }
+}
+
+#[test]
+fn a_reader_catches_up_after_the_source_failed_to_give_the_new_bytes() {
+    let site = Site::slow(Behaviour::default());
+    site.put("state.ckpt", &bytes(1, LARGE));
+    site.outwait(Duration::from_millis(20));
+    let mount = site.mount(&[]);
+    let reader = open_cached(&mount, "state.ckpt");
+    site.put("state.ckpt", &bytes(2, LARGE));
+    site.outwait(Duration::from_millis(20));
+    site.nas().set(|nas| nas.fail_reads = Some(libc::EIO));
+    reader.metadata().unwrap();
+    site.heal();
+    reader.metadata().unwrap();
+    assert_same(&read_all(&reader).unwrap(), &bytes(2, LARGE), "after the fault");
 }
