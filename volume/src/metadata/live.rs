@@ -244,16 +244,12 @@ impl Metadata for Live {
     }
 
     fn check_listable(&self, call: &Call, actor: &Actor, dir: FileId) -> Result<()> {
-        let names = self.names.read();
-        if !names.trusts_all_files() {
-            drop(names);
-            call.may_wait()?;
-            return self.rights.ask_by_name(actor, dir, Access::READ_OK);
-        }
         // This saves a walker a round trip. If the source forbids it after all, the first read says so.
-        let is_readable = names.trusted_attr(dir).is_some_and(|(attr, _)| attr.mode & 0o444 == 0o444)
-            || names.unchanged_listing(dir).is_some();
-        drop(names);
+        let is_readable = self
+            .names
+            .read()
+            .attr(dir)
+            .is_some_and(|attr| actor.user.credentials.mode_allows(&attr, Access::READ_OK));
         if is_readable && !self.client.users().acts_as_callers() {
             return Ok(());
         }

@@ -44,6 +44,11 @@ impl Step {
         }
     }
 
+    /// Listings are large, and one that waits too long for its walker must be made again.
+    fn max_lead(self) -> usize {
+        if self == Step::Stat { usize::MAX } else { MAX_WORKERS }
+    }
+
     fn kind(self) -> Kind {
         if self == Step::Stat { Kind::File } else { Kind::Dir }
     }
@@ -160,7 +165,9 @@ impl StatAhead {
                     began: Instant::now(),
                     from: id,
                     is_by_name,
-                    max_lead: before.map_or(FIRST_LEAD, |before| before.steps.load(Relaxed) + pay),
+                    max_lead: before
+                        .map_or(FIRST_LEAD, |before| before.steps.load(Relaxed) + pay)
+                        .min(step.max_lead()),
                     order,
                     start: OnceLock::new(),
                     paid: (pay * streak.steps.min(FIRST_LEAD)).into(),
