@@ -14,6 +14,7 @@ use std::time::Duration;
 use foreread_tests::{
     Behaviour, KIB, Mount, PATIENCE, Site, binary, eventually, foreread, is_mounted, run, succeed,
 };
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
 const NOBODY: u32 = 65534;
@@ -244,15 +245,21 @@ fn an_idle_mount_never_wakes() {
     let switches = || {
         let tasks = [mount.supervisor_pid(), mount.server_pid()].map(|pid| format!("/proc/{pid}/task"));
         let tasks = tasks.iter().flat_map(|tasks| fs::read_dir(tasks).unwrap().flatten());
-        let statuses: String =
-            tasks.flat_map(|task| fs::read_to_string(task.path().join("status"))).collect();
-        statuses.lines().filter(|line| line.contains("ctxt_switches")).map(String::from).collect::<Vec<_>>()
+        let statuses = tasks.flat_map(|task| fs::read_to_string(task.path().join("status")));
+        let is_kept = |line: &&str| line.starts_with("Name:") || line.contains("ctxt_switches");
+        let threads = statuses.map(|status| status.lines().filter(is_kept).collect::<String>());
+        threads.partition::<Vec<_>, _>(|thread| thread.contains("watcher"))
     };
     eventually("no thread wakes for 12 seconds", || {
-        let before = switches();
+        let mount_table = fs::File::open("/proc/self/mountinfo").unwrap();
+        let (before, mut has_mounts_changed) = (switches(), false);
         (0..12).all(|_| {
             sleep(Duration::from_secs(1));
-            before == switches()
+            let (watcher, others) = switches();
+            // Any mount on the machine wakes the thread that looks out for a new mount of the source.
+            let mut changes = [PollFd::new(&mount_table, PollFlags::PRI)];
+            has_mounts_changed |= poll(&mut changes, Some(&Timespec::default())).unwrap() > 0;
+            others == before.1 && (watcher == before.0 || has_mounts_changed)
         })
     });
 }

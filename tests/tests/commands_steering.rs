@@ -168,6 +168,7 @@ fn refresh_shows_a_change_before_the_ttl() {
     let site = Site::slow(Behaviour::default());
     site.put("a/file", b"old");
     let mount = site.mount(&["--metadata-ttl", "indefinite"]);
+    mount.command("warm", "a");
     assert_eq!(mount.read("a/file"), b"old");
     assert!(!mount.path("a/added").exists());
     site.put("a/file", b"newer");
