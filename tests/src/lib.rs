@@ -31,6 +31,6 @@ pub use locker::{Family, Lock, Locker};
 pub use machine::{LoopDisk, Tmpfs, User, fail_newer_calls, with_own_descriptors};
 pub use mapping::Mapping;
 pub use mount::{Mount, is_mounted, resident_memory};
-pub use site::{Site, both_ways};
+pub use site::{DIRECTORY_NAME, Site, both_ways};
 pub use valkey::{Valkey, free_port};
 pub use wait::{PATIENCE, eventually, unfinished};

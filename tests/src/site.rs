@@ -17,6 +17,8 @@ use crate::{bytes, foreread};
 const NFS_LAG: Duration = Duration::from_millis(1200);
 /// How old a file's times must be before the mount passes it through, and a margin.
 const AT_REST: Duration = Duration::from_millis(2200);
+/// How long the kernel may still take a name for a directory after that was removed elsewhere.
+pub const DIRECTORY_NAME: Duration = Duration::from_millis(100);
 
 pub struct Site {
     /// The files as the NAS's own host sees them. A change here is one made behind the mount.

@@ -6,7 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use foreread_tests::{
-    Behaviour, LARGE, MIB, SMALL, Site, assert_same, both_ways, bytes, errno, eventually, names, read_all,
+    Behaviour, DIRECTORY_NAME, LARGE, MIB, SMALL, Site, assert_same, both_ways, bytes, errno, eventually,
+    names, read_all,
 };
 
 const TTL: Duration = Duration::from_millis(500);
@@ -103,7 +104,7 @@ fn names_come_go_and_change_their_kind() {
         symlink("created", site.behind("link")).unwrap();
         fs::rename(site.behind("moved"), site.behind("arrived")).unwrap();
         fs::set_permissions(site.behind("chmod"), fs::Permissions::from_mode(0o600)).unwrap();
-        site.outwait(delay);
+        site.outwait(delay.max(DIRECTORY_NAME));
 
         for name in ["created", "becomes-directory/inner", "becomes-file", "link"] {
             assert_eq!(mount.read(name), b"new", "{name}");

@@ -12,7 +12,9 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use foreread_tests::{Behaviour, MIB, Mapping, Mount, Random, Site, both_ways, bytes, names, read_all};
+use foreread_tests::{
+    Behaviour, DIRECTORY_NAME, MIB, Mapping, Mount, Random, Site, both_ways, bytes, names, read_all,
+};
 
 /// Few names, so that operations collide.
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
@@ -329,7 +331,7 @@ fn they_still_match_with_files_held_open_through_repeated_restarts() {
 fn they_still_match_with_changes_elsewhere_evictions_faults_and_kills() {
     for seed in seeds(4..6) {
         let (flags, ttl): (&[&str], _) = match seed % 2 {
-            0 => (&[], Duration::ZERO),
+            0 => (&[], DIRECTORY_NAME),
             _ => (&["--metadata-ttl", "300ms"], Duration::from_millis(300)),
         };
         for site in both_ways(|| Site::slow(Behaviour::default())) {
