@@ -6,7 +6,7 @@ import os
 import threading
 from collections import deque
 
-from ._scout.channel import Channel, Ending, in_background, new_id
+from ._scout.channel import Channel, Ending, Read, in_background, new_id
 from ._scout.paths import Locator, find_mounts
 
 LEAD_FILES = 8192
@@ -68,8 +68,9 @@ class Stream:
         unsent = self._unsent
         while unsent and unsent is self._unsent and self._sent < self._drawn + LEAD_FILES:
             files = [self._files[unsent.popleft()] for _ in range(min(len(unsent), MESSAGE_FILES))]
+            places = enumerate(map(self._locator.locate, files), self._sent)
             self._sent += len(files)
             try:
-                self._channel.send(list(filter(None, map(self._locator.locate, files))))
+                self._channel.send([Read(sample, place) for sample, place in places if place])
             except OSError:
                 self.has_failed = True

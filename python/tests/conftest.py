@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from support import BINARY, mounted
+from support import BINARY, FILES, mounted
 from torch.utils.data import dataloader
 
 from foreread._scout import loaders, native
@@ -26,12 +26,21 @@ class Site:
     def sentences(self):
         return "\n".join(stream["sentence"] for stream in self.status()["streams"])
 
-    def assert_read_ahead(self, share=0.8):
+    def assert_foreseen(self, share):
         """A late open was foreseen too, on a busy machine."""
         status = self.status()
         totals = status["totals"]
         assert totals["hits"] + totals["late"] > share * totals["opens"] > 0, (totals, status["streams"])
+
+    def assert_read_ahead(self, share=0.8):
+        self.assert_foreseen(share)
         assert "order from the scout" in self.sentences()
+
+    def assert_records_read_ahead(self):
+        status = self.status()
+        assert "order from the scout" in self.sentences()
+        usage = max(status["usage"]["streams"], key=lambda stream: stream["opens"])
+        assert usage["hits"] > 0.7 * usage["opens"] > 0.5 * FILES, (usage, status["streams"])
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,11 +56,16 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture
-def site(tmp_path, monkeypatch):
+def memory():
+    return "2MiB"
+
+
+@pytest.fixture
+def site(memory, tmp_path, monkeypatch):
     site = Site(tmp_path / "source", tmp_path / "a mount")
     monkeypatch.setenv("FOREREAD_SCOUT", str(site.mount))
     site.source.mkdir()
-    with mounted(site.source, site.mount, tmp_path / "cache", "--cache-size", "2MiB", "--memory", "2MiB"):
+    with mounted(site.source, site.mount, tmp_path / "cache", "--cache-size", "2MiB", "--memory", memory):
         yield site
 
 

@@ -1,4 +1,4 @@
-"""Stops calls of several shapes at their first open, and prints what each was seen to open.
+"""Stops calls of several shapes at their first open or cold read, and prints what each was seen to need.
 
 It needs no PyTorch, so any Python can run it: usage: python stopped_calls.py LIBRARY DIRECTORY
 """
@@ -12,7 +12,8 @@ import sys
 import threading
 
 from foreread._scout import native
-from foreread._scout.dry_run import DryRun
+from foreread._scout.dry_run import Caution, DryRun, Reach
+from foreread._scout.progress import Progress
 
 lock, libc, went_on = threading.Lock(), ctypes.CDLL(None), []
 
@@ -49,7 +50,23 @@ def retrying(path):
             continue
 
 
+def through_a_mapping(start):
+    record = bytes(records[start : start + 10])
+    went_on.append(len(record))
+
+
+def retrying_a_read(start):
+    while True:
+        try:
+            return went_on.append(os.pread(descriptor, 10, start))
+        except:  # noqa: E722
+            start += 4096
+
+
 native.LIBRARY, root = sys.argv[1:]
+pathlib.Path(root, "records").write_bytes(bytes(1 << 20))
+descriptor = os.open(f"{root}/records", os.O_RDONLY)
+records = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
 report = mmap.mmap(-1, 4096)
 launch = native.Launch(os.fsencode(root), ctypes.addressof(ctypes.c_char.from_buffer(report)), 1 << 40)
 native.fork(launch)
@@ -58,10 +75,14 @@ if launch.pid:
     print(report.readline().decode())
     sys.exit()
 
-dry_run = DryRun([os.fsencode(root)])
+dry_run = DryRun([os.fsencode(root)], Progress.shared(), Caution())
 seen = {}
 for read in (plain, in_c, under_a_lock, in_a_generator, retrying):
-    calls = [dry_run.files_of(lambda: read(f"{root}/{name}")) for name in "abc"]  # noqa: B023
+    calls = [dry_run.run(lambda: read(f"{root}/{name}"), Reach.FIRST_FILE).opened for name in "abc"]  # noqa: B023
     seen[read.__name__] = [[path.decode() for _, path in opened] for opened in calls]
-report.write(json.dumps([seen, went_on]).encode() + b"\n")
+touched = []
+for read in (through_a_mapping, retrying_a_read):
+    calls = [dry_run.run(lambda: read(start), Reach.LAST_STOP) for start in (8192, 65536)]  # noqa: B023
+    touched.append([[touch.start for touch in call.touches] for call in calls])
+report.write(json.dumps([seen, touched, went_on]).encode() + b"\n")
 os._exit(0)

@@ -72,16 +72,16 @@ def seed_all():
     numpy.random.seed(1)
 
 
-def scouts(parent=None):
-    """The pids of a process's running scouts."""
+def scouts():
+    """The pids of the running scouts and shadows that this thread has forked."""
     found = []
-    for task in Path("/proc").glob("[0-9]*/stat"):
+    for child in Path("/proc/thread-self/children").read_text().split():
         try:
-            name, state, its_parent = task.read_text().split()[1:4]
+            name, state = Path(f"/proc/{child}/stat").read_text().split()[1:3]
         except OSError:
             continue
-        if name == "(foreread-scout)" and state != "Z" and int(its_parent) == (parent or os.getpid()):
-            found.append(int(task.parent.name))
+        if name == "(foreread-scout)" and state != "Z":
+            found.append(int(child))
     return found
 
 
@@ -95,6 +95,26 @@ def let_scouts_finish(seconds=10):
     deadline = time.monotonic() + seconds
     while scouts() and time.monotonic() < deadline:
         time.sleep(0.02)
+
+
+def let_scouts_rest(seconds=10):
+    """A scout of records lives as long as its epoch. It is far enough ahead once it keeps napping."""
+    deadline, naps = time.monotonic() + seconds, 0
+    while naps < 3 and time.monotonic() < deadline:
+        time.sleep(0.003)
+        try:
+            is_resting = all("nanosleep" in Path(f"/proc/{scout}/wchan").read_text() for scout in scouts())
+        except OSError:
+            is_resting = False
+        naps = naps + 1 if is_resting else 0
+
+
+def train_on_records(batches):
+    seen = []
+    for batch in batches:
+        let_scouts_rest()
+        seen.append(batch)
+    return seen
 
 
 def train(loader, epochs=1, patience=10):

@@ -1,5 +1,6 @@
 """The scout under real readers and frameworks. `python/tests/run --libraries` installs them and runs this."""
 
+import functools
 import importlib
 import io
 import json
@@ -11,7 +12,7 @@ import wave
 import numpy
 import pytest
 from PIL import Image
-from support import BINARY, FILES, Files, make_files, train
+from support import BINARY, FILES, Files, make_files, train, train_on_records
 from torch.utils import data
 
 NOISE = numpy.random.default_rng(0).integers(0, 256, (90, 90, 3), "u1")
@@ -66,6 +67,60 @@ def test_a_reader_in_c_is_seen(name, site, run_job):
     dataset = Files(site.mount, names, lambda path: read(module, path))
     batches = run_job(lambda: train(data.DataLoader(dataset, 10, shuffle=True, collate_fn=list)))
     assert sum(batches, []) == [read(module, str(site.source / names[0]))] * FILES
+    site.assert_read_ahead()
+
+
+RECORDS = numpy.random.default_rng(1).integers(0, 256, (FILES, 24_000), "u1")
+
+
+def in_lmdb(lmdb, source, mount):
+    """It keeps one transaction, which a page of zeros spoils."""
+    with lmdb.open(str(source / "db"), map_size=1 << 28) as env, env.begin(write=True) as change:
+        for index, record in enumerate(RECORDS):
+            change.put(b"%0100d" % index, record.tobytes())
+    view = functools.cache(lambda: lmdb.open(str(mount / "db"), readonly=True, lock=False).begin())
+    return lambda index: view().get(b"%0100d" % index)
+
+
+def in_hdf5(h5py, source, mount):
+    with h5py.File(source / "data.h5", "w") as file:
+        file.create_dataset("x", data=RECORDS, chunks=(1, RECORDS.shape[1]))
+
+    def read(index):
+        with h5py.File(mount / "data.h5") as file:
+            return file["x"][index].tobytes()
+
+    return read
+
+
+def in_arrow(datasets, source, mount):
+    rows = datasets.Dataset.from_dict({"x": [record.tobytes() for record in RECORDS]})
+    rows.save_to_disk(source / "rows", num_shards=3)
+    rows = datasets.load_from_disk(mount / "rows")
+    return lambda index: rows[index]["x"]
+
+
+@pytest.mark.parametrize("memory", ["4MiB"])
+@pytest.mark.parametrize(("name", "make"), [("lmdb", in_lmdb), ("h5py", in_hdf5), ("datasets", in_arrow)])
+def test_records_are_found_with_no_knowledge_of_the_format(name, make, site, run_job):
+    def job():
+        read = make(importlib.import_module(name), site.source, site.mount)
+        dataset = Files("", map(str, range(FILES)), lambda index: read(int(index)))
+        return sum(train_on_records(data.DataLoader(dataset, 5, shuffle=True, collate_fn=list)), [])
+
+    assert sorted(run_job(job)) == sorted(record.tobytes() for record in RECORDS)
+    site.assert_records_read_ahead()
+
+
+def test_zarr_reads_its_chunks_in_threads(site, run_job):
+    def job():
+        zarr = importlib.import_module("zarr")
+        zarr.create_array(site.source / "a.zarr", data=RECORDS, chunks=(1, RECORDS.shape[1]))
+        array = zarr.open_array(site.mount / "a.zarr", mode="r")
+        dataset = Files("", map(str, range(FILES)), lambda index: int(array[int(index)].sum()))
+        return sum(train(data.DataLoader(dataset, 10, shuffle=True, num_workers=2, collate_fn=list)), [])
+
+    assert sorted(run_job(job)) == sorted(RECORDS.sum(1).tolist())
     site.assert_read_ahead()
 
 

@@ -162,7 +162,7 @@ def test_an_interrupt_at_any_moment_leaves_signals_and_imports_as_they_were(site
             returns = itertools.count()
 
             def interrupt(frame, event, _, moment=moment, returns=returns):
-                is_near_the_fork = frame.f_code.co_name in ("fork", "_fork")
+                is_near_the_fork = frame.f_code.co_name in ("fork", "_fork", "start")
                 if is_near_the_fork and event == "c_return" and next(returns) == moment:
                     raise KeyboardInterrupt
 

@@ -1,6 +1,9 @@
 """The kinds of loader that public training jobs have. Each must be read ahead, in its cold epoch."""
 
+import asyncio
+import contextlib
 import itertools
+import logging
 import os
 import random
 import subprocess
@@ -174,6 +177,17 @@ def through_a_program(root, names):
     return shuffled(Files(root, names, lambda path: subprocess.check_output(["cksum", path])))
 
 
+def asks_about_the_machine(root, names):
+    """As h5py does when it is imported."""
+
+    def read(path):
+        with contextlib.suppress(OSError):
+            subprocess.run(["true"])
+        return checksum(path)
+
+    return shuffled(Files(root, names, read))
+
+
 def in_a_thread(root, names):
     def read(path):
         reader = threading.Thread(target=numpy.fromfile, args=(path, "u1"))
@@ -185,6 +199,48 @@ def in_a_thread(root, names):
 
 def set_up_in_the_worker(root, names):
     def start(_):
+        data.get_worker_info().dataset.read = checksum
+
+    return shuffled(Files(root, names, None), num_workers=2, worker_init_fn=start)
+
+
+def several_files_or_none(root, names):
+    """As in a chat, which has up to three images."""
+    remaining, generator = iter(names), random.Random(0)
+    chats = [list(itertools.islice(remaining, generator.choice([0, 1, 1, 2, 3]))) for _ in range(400)]
+
+    class Chats:
+        def __len__(self):
+            return len(chats)
+
+        def __getitem__(self, index):
+            return [checksum(root / name) for name in chats[index]]
+
+    return shuffled(Chats())
+
+
+def opened_by_the_collator(root, names):
+    return shuffled(Files(root, names, str), collate_fn=lambda paths: [checksum(path) for path in paths])
+
+
+def behind_an_event_loop(root, names):
+    """As in zarr."""
+
+    def read(path):
+        async def in_a_thread():
+            return await asyncio.to_thread(checksum, path)
+
+        return asyncio.run(in_a_thread())
+
+    return shuffled(Files(root, names, read))
+
+
+def logs_before_it_sets_up(root, names):
+    """As in MLPerf Storage's DLIO."""
+
+    def start(_):
+        (root.parent / "logs").mkdir(exist_ok=True)
+        logging.getLogger().addHandler(logging.FileHandler(root.parent / "logs/worker.log"))
         data.get_worker_info().dataset.read = checksum
 
     return shuffled(Files(root, names, None), num_workers=2, worker_init_fn=start)
@@ -211,7 +267,8 @@ def iterable_wrapper(root, names):
         *(weighted, string_keys, tuple_keys, only_getitems, index_is_a_list, index_is_a_bucket, bare_excepts),
         *(under_a_lock, probes_first, relative_paths, links_into_the_mount, links_inside_the_mount),
         *(an_index_opened_first, unrelated_pairs, through_a_program, in_a_thread, set_up_in_the_worker),
-        iterable_wrapper,
+        *(several_files_or_none, opened_by_the_collator, behind_an_event_loop, logs_before_it_sets_up),
+        *(asks_about_the_machine, iterable_wrapper),
     ],
 )
 def test_it_is_read_ahead(loader, site, run_job):

@@ -33,7 +33,7 @@ from support import (
 )
 from torch.utils import data
 
-from foreread._scout import channel, native, process, trial
+from foreread._scout import channel, forks, native
 
 BINARY = os.environ["FOREREAD"]
 
@@ -137,12 +137,15 @@ def test_nothing_is_written_sent_or_shared(site, run_job, tmp_path, capfd):
         (lambda path: time.sleep(100), "the scout hung"),
         (lambda path: ctypes.string_at(0), "the scout crashed"),
         (lambda path: checksum(path.replace("/images/", "/images/../other/")), None),
-        (lambda path: checksum(random.choice(list(Path(path).parent.iterdir()))), "the scout was wrong"),
+        (
+            lambda path: checksum(random.Random(path).choice(sorted(Path(path).parent.iterdir()))),
+            "the scout was wrong",
+        ),
     ],
     ids=["hang", "crash", "other files", "wrong files"],
 )
 def test_inference_takes_over_from_a_scout_that_fails(fault, said, site, run_job, monkeypatch):
-    monkeypatch.setattr(process, "HANG_SECONDS", 1)
+    monkeypatch.setattr(forks, "HANG_SECONDS", 1)
     names = sorted(make_files(site.source, 1000))
     if not said:
         make_files(site.source, 1000, "other/{group}/{number}.jpg")
@@ -175,24 +178,13 @@ def test_a_dataset_that_hangs_only_when_it_decodes_is_still_scouted(site, run_jo
     site.assert_read_ahead()
 
 
-def test_samples_from_inside_large_files_are_not_fetched_whole(site, run_job, monkeypatch):
-    monkeypatch.setattr(trial, "LARGE_BYTES", 1 << 20)
-    names = make_files(site.source, 8, content=bytes(2 << 20))
-
-    def read(path):
-        with open(path, "rb", 0) as file:
-            return file.read(10)
-
-    run_job(lambda: train(data.DataLoader(Files(site.mount, names, read), 2, shuffle=True)))
-    assert "scout" not in site.sentences()
-
-
 @pytest.mark.parametrize("python", [sys.executable, *os.environ.get("OTHER_PYTHONS", "").split()])
-def test_a_call_stops_at_its_first_open(python, library, tmp_path):
+def test_a_call_stops_at_its_first_open_or_cold_read(python, library, tmp_path):
     """Tracing differs between versions of Python. `OTHER_PYTHONS` names more to try."""
     script = Path(__file__).with_name("stopped_calls.py")
-    seen, went_on = json.loads(subprocess.check_output([python, script, library, tmp_path]))
+    seen, touched, went_on = json.loads(subprocess.check_output([python, script, library, tmp_path]))
     assert list(seen.values()) == [[["a"], ["b"], ["c"]]] * 5
+    assert touched == [[[8192], [65536]]] * 2
     assert not went_on
 
 
@@ -208,7 +200,7 @@ def test_it_dies_with_the_job(site):
         (scout,) = run.stdout.readline().split()
         stat = Path(f"/proc/{scout}/stat")
         os.kill(int(stat.read_text().split()[3]), signal.SIGKILL)
-        assert run.wait(30) == 128 + signal.SIGKILL
+        assert run.wait(30) == -signal.SIGKILL
     with contextlib.suppress(FileNotFoundError):
         assert stat.read_text().split()[2] == "Z"
 
@@ -295,7 +287,8 @@ def test_hints_fetch_nothing_that_their_user_cannot_read(tmp_path_factory, run_j
         os.setgid(65534)
         os.setuid(65534)
         for names in (closed, secret, ["missing", "../../etc/passwd", "/etc/passwd"], public):
-            channel.Channel(channel.new_id()).send([(b".", os.fsencode(name)) for name in names])
+            reads = [channel.Read(sample, (b".", os.fsencode(name))) for sample, name in enumerate(names)]
+            channel.Channel(channel.new_id()).send(reads)
 
     try:
         run_job(hint, scout=False)

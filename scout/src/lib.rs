@@ -16,9 +16,10 @@ mod spin;
 mod sys;
 
 use std::ffi::{CStr, c_char};
+use std::sync::atomic::AtomicU32;
 
 use data::files::FileId;
-use data::touches::Touch;
+use data::touches::{Listener, Touch};
 
 #[global_allocator]
 static ALLOCATOR: allocator::Allocator = allocator::Allocator::new();
@@ -87,15 +88,22 @@ pub unsafe extern "C" fn scout_end_call(touches: *mut Touch, capacity: usize) ->
     data::touches::end_call(unsafe { std::slice::from_raw_parts_mut(touches, capacity) })
 }
 
-/// Keeps the word at `address` set to the number of the place in which the call first went without bytes, or
-/// to 0. It outlasts a crash.
+/// From now on `interrupt` is called at each cold read. The word at `cold_place` is kept set to the number of the
+/// place in which the call first went without bytes, or to 0, so that it outlasts a crash.
 ///
 /// # Safety
-/// The word stays valid.
+/// A signal handler may call `interrupt`, and the word stays valid.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn scout_report_cold_place(address: *mut u32) {
+pub unsafe extern "C" fn scout_report_cold_reads(interrupt: extern "C" fn(), cold_place: *mut u32) {
     // SAFETY: the caller vouches for it.
-    data::touches::report_cold_place(unsafe { std::sync::atomic::AtomicU32::from_ptr(address) });
+    let cold_place = unsafe { AtomicU32::from_ptr(cold_place) };
+    data::touches::set_listener(Listener { interrupt, cold_place });
+}
+
+/// The rest of the call gets no cold bytes, and is not noted: it goes on from bytes that were not the file's.
+#[unsafe(no_mangle)]
+pub extern "C" fn scout_cut_call() {
+    data::touches::cut_call();
 }
 
 /// Lets later calls read these bytes.

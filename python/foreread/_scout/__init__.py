@@ -1,5 +1,6 @@
-"""The scout: a forked copy of a job that tells foreread which files its DataLoaders are about to open.
+"""The scout: a forked copy of a job that tells foreread what its DataLoaders are about to read.
 
 `foreread run` carries these files and loads them under another name, so they import only one another and the
-standard library. `loaders` and `epoch` run in the job, and `process` in the scout. See docs/scout.md.
+standard library. `loaders`, `epoch`, `workers` and `forks` run in the job, `process` in the scout,
+and `shadow` in a worker's shadow. See docs/scout.md.
 """

@@ -6,17 +6,28 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .epoch import Epoch
 from .threads import use_one_thread
+from .workers import Watcher
 
 # Samplers nest no deeper than this.
 MAX_WRAPPERS = 4
 
+_watchers: weakref.WeakKeyDictionary[Any, Watcher | None] = weakref.WeakKeyDictionary()
+
 
 def attach(dataloader: Any) -> None:
+    _attach_to_draws(dataloader)
+    fetchers = dataloader._utils.fetch
+    _attach_to_fetches(fetchers._MapDatasetFetcher, is_iterable=False)
+    _attach_to_fetches(fetchers._IterableDatasetFetcher, is_iterable=True)
+
+
+def _attach_to_draws(dataloader: Any) -> None:
     """Every kind of DataLoader draws each batch's indices with this one method, in the job's own process."""
     base = dataloader._BaseDataLoaderIter
     draw = base._next_index
@@ -27,16 +38,57 @@ def attach(dataloader: Any) -> None:
             batch = draw(self)
         except StopIteration:
             with contextlib.suppress(Exception):
-                self._foreread_epoch.is_exhausted = True
+                self._foreread_epoch.drew_past_end()
             raise
-        try:
-            _observe(self, batch)
-        except Exception as error:
-            if _is_from_signal_handler(error):
-                raise
+        _quietly(_observe, self, batch)
         return batch
 
     base._next_index = _next_index
+
+
+def _attach_to_fetches(fetcher_type: Any, is_iterable: bool) -> None:
+    """A fetcher turns indices into a batch, in a worker if the loader has any."""
+    unwatched = fetcher_type.fetch
+
+    def before(fetcher: Any, batch: Any) -> None:
+        if fetcher not in _watchers:
+            in_worker = sys.modules["torch.utils.data"].get_worker_info() is not None
+            may_need_shadow = not _walks_a_sampler(fetcher.dataset) if is_iterable else in_worker
+            _watchers[fetcher] = Watcher(unwatched, is_iterable) if may_need_shadow else None
+        if watcher := _watchers[fetcher]:
+            watcher.before_fetch(fetcher, batch)
+
+    def after(fetcher: Any) -> None:
+        if watcher := _watchers.get(fetcher):
+            watcher.after_fetch()
+
+    @functools.wraps(unwatched)
+    def fetch(self: Any, possibly_batched_index: Any) -> Any:
+        _quietly(before, self, possibly_batched_index)
+        batch = unwatched(self, possibly_batched_index)
+        _quietly(after, self)
+        return batch
+
+    fetcher_type.fetch = fetch
+
+
+def _quietly(work: Callable[..., None], *arguments: Any) -> None:
+    """No failure of the scout's reaches the job."""
+    try:
+        work(*arguments)
+    except Exception as error:
+        if _is_from_signal_handler(error):
+            raise
+
+
+def _walks_a_sampler(iterable: Any) -> bool:
+    """As in detectron2, which walks a sampler over a map-style dataset. That needs no decoding to foresee."""
+    parts = vars(iterable)
+    inner = parts.get("dataset")
+    is_map = hasattr(type(inner), "__getitem__") and not isinstance(
+        inner, sys.modules["torch.utils.data"].IterableDataset
+    )
+    return is_map and hasattr(type(parts.get("sampler")), "__iter__")
 
 
 def _is_from_signal_handler(error: Exception) -> bool:
@@ -70,15 +122,13 @@ class Loader:
         self._dataset = iterator._dataset
         self._is_iterable = isinstance(self._dataset, self._data.IterableDataset)
         self._splits_keys = True
+        self.workers: int = iterator._num_workers
+        self.base_seed: int = iterator._base_seed
         self.batches_in_hand: int = max(1, iterator._num_workers * getattr(iterator, "_prefetch_factor", 0))
 
     def can_be_scouted(self) -> bool:
         if self._is_iterable:
-            # As in detectron2, which walks a sampler over a map-style dataset inside each worker.
-            parts = vars(self._dataset)
-            inner = parts.get("dataset")
-            is_map = hasattr(type(inner), "__getitem__") and not isinstance(inner, self._data.IterableDataset)
-            return is_map and hasattr(type(parts.get("sampler")), "__iter__")
+            return _walks_a_sampler(self._dataset)
         samplers = [self._iterator._index_sampler]
         for _ in range(MAX_WRAPPERS):
             parts = getattr(samplers[-1], "__dict__", {})
@@ -115,9 +165,14 @@ class Loader:
         """One for each call of the dataset. An index that is itself a list of them is taken apart."""
         if self._iterator._auto_collation or self._is_iterable:
             return list(batch)
-        if self._splits_keys and (isinstance(batch, list) or getattr(batch, "ndim", 0) == 1):
+        if self.splits(batch):
             return [batch[i : i + 1] for i in range(len(batch))]
         return [batch]
+
+    def splits(self, batch: Any) -> bool:
+        if self._iterator._auto_collation or self._is_iterable or not self._splits_keys:
+            return False
+        return (isinstance(batch, list) or getattr(batch, "ndim", 0) == 1) and len(batch) > 0
 
     def keep_keys_whole(self) -> None:
         self._splits_keys = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
+import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from .paths import mount_table
 RESERVE_BYTES = 64 << 20
 # Beyond its copy of the job, it gets this much at the least and at the most.
 MIN_OWN_BYTES, MAX_OWN_BYTES = 64 << 20, 2 << 30
+CHECK_SECONDS = 0.25
 # Each launcher's name for the number of ranks on this machine.
 LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 
@@ -34,6 +36,7 @@ V2 = Controller((b"memory.max", b"memory.high"), b"memory.current", (b"inactive_
 
 class Memory:
     def __init__(self) -> None:
+        self._checked_at = time.monotonic()
         self._limits = [
             (directory, controller, limit)
             for directory, controller in _cgroups()
@@ -48,6 +51,13 @@ class Memory:
             reclaimable = sum(statistics.get(name, 0) for name in controller.reclaimable)
             free.append(limit - (_number(directory + b"/" + controller.usage) or 0) + reclaimable)
         return min(free) - RESERVE_BYTES
+
+    def is_running_out(self) -> bool:
+        """It looks only now and then."""
+        if time.monotonic() < self._checked_at + CHECK_SECONDS:
+            return False
+        self._checked_at = time.monotonic()
+        return self.spare_bytes() < 0
 
     def share_bytes(self) -> int:
         """Every rank forks a scout at about the same moment."""

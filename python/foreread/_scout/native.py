@@ -7,14 +7,19 @@ import ctypes
 import errno
 import functools
 import os
+import signal
+import struct
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 LIBRARY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libscout.so")
 AT_FDCWD, MFD_CLOEXEC = -100, 1
 # A judge's verdicts.
 REFUSE, PROCEED, WATCH = 0, 1, 2
+
+ALWAYS_PATIENT = 0xFFFF_FFFF
+MAX_TOUCHES, PATH_MAX = 4096, 4096
 
 
 class Refused(Exception):
@@ -55,6 +60,20 @@ class Request(ctypes.Structure):
         return start + b"/" + given
 
 
+class Touch(NamedTuple):
+    """A run of bytes in a mount that a call read one after another."""
+
+    file: int
+    cold_reads: int
+    """How many of its reads or faults went without their bytes."""
+    start: int
+    end: int
+    cold_start: int
+    """Where the first of those began."""
+
+
+_TOUCH = struct.Struct("IIQQQ")
+_touches = ctypes.create_string_buffer(MAX_TOUCHES * _TOUCH.size)
 _judges: list[Callable[[Request], int]] = []
 
 
@@ -82,6 +101,9 @@ def _library() -> Any:
     # It is empty on a machine whose system calls it does not know.
     if not hasattr(library, "scout_fork"):
         raise Refused
+    library.scout_end_call.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    library.scout_mark_arrived.argtypes = (ctypes.c_uint32, ctypes.c_uint64, ctypes.c_uint64)
+    library.scout_path_of.argtypes = (ctypes.c_uint32, ctypes.c_void_p, ctypes.c_size_t)
     return library
 
 
@@ -117,6 +139,40 @@ def fork(launch: Launch) -> None:
 def set_judge(judge: Callable[[Request], int]) -> None:
     _judges.append(judge)
     _library().scout_set_judge(_JUDGE)
+
+
+def report_cold_reads(handler: Callable[[int, Any], None], cold_place_address: int) -> None:
+    """A fault may interrupt Python itself, so `handler` runs afterwards, as a signal's does."""
+    signal.signal(signal.SIGINT, handler)
+    # The signal is only simulated. A real Ctrl-C is the job's.
+    ctypes.CDLL(None).signal(signal.SIGINT, ctypes.c_void_p(signal.SIG_IGN))
+    _library().scout_report_cold_reads(
+        ctypes.pythonapi.PyErr_SetInterrupt, ctypes.c_void_p(cold_place_address)
+    )
+
+
+def begin_call(patience: int) -> None:
+    """The call waits for cold bytes in the first `patience` places that it reads."""
+    _library().scout_begin_call(patience)
+
+
+def cut_call() -> None:
+    _library().scout_cut_call()
+
+
+def end_call() -> list[Touch]:
+    count = _library().scout_end_call(_touches, MAX_TOUCHES)
+    return [Touch(*_TOUCH.unpack_from(_touches, i * _TOUCH.size)) for i in range(count)]
+
+
+def mark_arrived(file: int, start: int, end: int) -> None:
+    _library().scout_mark_arrived(file, start, end - start)
+
+
+def path_of(file: int) -> bytes:
+    buffer = ctypes.create_string_buffer(PATH_MAX)
+    length = _library().scout_path_of(file, buffer, PATH_MAX)
+    return buffer.raw[:length]
 
 
 def memory_file() -> int:

@@ -38,8 +38,9 @@ def find_mounts() -> list[bytes]:
     return sorted(points, key=len, reverse=True)
 
 
-def mounts_holding(paths: list[bytes]) -> list[bytes]:
-    """`paths` are absolute, and have no links."""
+def scouted_mounts() -> list[bytes]:
+    """Those that hold the paths which `foreread run` has named. These are absolute, and have no links."""
+    paths = os.environb.get(b"FOREREAD_SCOUT", b"").split(b"\n")
     mounts = find_mounts()
     holders = (next((m for m in mounts if (p + b"/").startswith(m + b"/")), None) for p in paths)
     return sorted(set(filter(None, holders)), key=len, reverse=True)

@@ -24,20 +24,24 @@ class Stopper:
         self._is_stubborn = False
         self._caller: FrameType | None = None
 
-    def run(self, work: Callable[[], object]) -> None:
-        """Calls `work`, and ignores how it ends."""
+    def run(self, work: Callable[[], object]) -> BaseException | None:
+        """Calls `work`, and returns what it raised."""
         self._caller = sys._getframe()
+        raised = None
         try:
             work()
-        except BaseException:
-            pass
+        except BaseException as error:
+            raised = error
         self._caller = None
         if self.is_stopping:
             sys.settrace(None)
             self.is_stopping = self._has_raised = False
+        return raised
 
     def stop(self, frame: FrameType | None) -> None:
         """Ends the present `run`, whose innermost frame is `frame`."""
+        if not self._caller:
+            return
         self.is_stopping = True
         self._is_stubborn |= self._has_raised
         frames = []

@@ -1,108 +1,97 @@
-"""Finds out how many of a call's opens are worth waiting for, by letting a few calls run to their end.
+"""Lets a few calls run to their end with the real files, to see how the dataset reads.
 
-Most datasets open one file, or a mask or caption beside it, which foreread finds by its name. For the others,
-such as one whose index is a whole batch, a call is led on with copies of the trial's files.
+The first may also open what the dataset keeps for good, so its indexes and handles are made of real bytes.
 """
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from .dry_run import DryRun
-from .native import memory_file
+from .dry_run import Call, DryRun, Reach
+from .file_types import LARGE_BYTES, SMALL_BYTES, size_of
 from .paths import Place
 from .probes import extension
 
-# Of a file this large a sample may be only a small part, and then it must not be fetched whole.
-LARGE_BYTES = 64 << 20
-MAX_STAND_IN_BYTES = 256 << 20
-
-Work = Callable[[], object]
+if TYPE_CHECKING:
+    from .loaders import Loader
 
 
-@dataclass(frozen=True)
-class Habit:
-    """Which of a call's opens to report, by position."""
-
-    positions: tuple[int, ...] = (0,)
-    is_plain: bool = False
-    """Stopping each call at its first open gives the same answer with no trial."""
-
-    def pick(self, opened: list[Place]) -> list[Place]:
-        return [opened[position] for position in self.positions if position < len(opened)]
+@dataclass
+class Findings:
+    is_foreseeable: bool = True
+    collator_reads: bool = False
+    usual_ends: set[Hashable] = field(default_factory=set)
+    """Where a call may raise though it has all its bytes, as when it needs what a scout may not do."""
 
 
-def is_large(place: Place) -> bool:
-    return _size(place) > LARGE_BYTES
+class Trial:
+    def __init__(self, dry_run: DryRun, loader: Loader) -> None:
+        self.findings = Findings()
+        self._dry_run = dry_run
+        self._loader = loader
+
+    def run(self, key: Any) -> Call:
+        samples = []
+        call = self._dry_run.run(lambda: samples.append(self._loader.fetch(key)), Reach.TRIAL)
+        if samples:
+            collation = self._dry_run.run(functools.partial(self._loader.collate, samples[0]), Reach.TRIAL)
+            call.opened += collation.opened
+            call.touches += collation.touches
+            if collation.opened or collation.touches:
+                self.findings.collator_reads = True
+            self.findings.usual_ends.add(collation.end)
+        self.findings.usual_ends.add(call.end)
+        return call
+
+    def conclude(self, first: Call, second: Call, again: Call) -> Findings:
+        """`first` and `second` are calls for two keys, and `again` is another for the second."""
+        dry_run, types = self._dry_run, self._dry_run.types
+        # Where a call draws its own offset, no part of a file can be named.
+        draws_offsets = any(not any(_overlap(new, old) for old in second.touches) for new in again.touches)
+        for places in _by_type(first.opened + second.opened):
+            size = sum(map(size_of, places))
+            is_mostly_read = 2 * self._bytes_read([first, second], places) >= size
+            most = LARGE_BYTES if draws_offsets else SMALL_BYTES
+            types.of(places[0]).is_whole = is_mostly_read or size <= most * len(places)
+        whole = [
+            [place for place in call.opened if types.of(place).is_whole] for call in (first, second, again)
+        ]
+        if set(whole[0]) != set(whole[1]):
+            dry_run.shared = set(whole[0]) & set(whole[1])
+        _, opened, reopened = ([place for place in places if place not in dry_run.shared] for places in whole)
+        # A file that is not opened again was kept by the dataset, which must not keep a stand-in.
+        for place in sorted(reopened, key=size_of):
+            types.keep_stand_in(place)
+        limit_to_steady_files(dry_run, opened, reopened)
+        self.findings.is_foreseeable = bool(opened) or not draws_offsets
+        return self.findings
+
+    def _bytes_read(self, calls: list[Call], places: list[Place]) -> int:
+        touches = (touch for call in calls for touch in call.touches)
+        return sum(
+            touch.end - touch.start for touch in touches if self._dry_run.place_of(touch.file) in places
+        )
 
 
-def learn(dry_run: DryRun, first: Work, second: Work, is_varied: bool) -> Habit:
-    """`is_varied` says that calls differ in their first open."""
-    before = _bytes_read()
-    opened = dry_run.trial(first)
-    if is_varied and opened and is_large(opened[0]) and 4 * (_bytes_read() - before) < _size(opened[0]):
-        return Habit(())
-    if is_varied and _depth(opened) <= 1:
-        return Habit(is_plain=not (opened and is_large(opened[0])))
-    # The first call may have opened an index for good, and every call may open one again.
-    others = dry_run.trial(second)
-    dry_run.shared = set(opened) & set(others)
-    others = [place for place in others if place not in dry_run.shared]
-    if any(map(is_large, others[:1])):
-        return Habit(())
-    if _depth(others) <= 1:
-        return Habit((0,) if others else ())
-    # Files that are drawn at random differ in a second run. One that opens nothing has kept them in memory.
-    again = dry_run.trial(second) or others
-    steady = [place if again[i : i + 1] == [place] else None for i, place in enumerate(others)]
-    depth = _depth([place or others[0] for place in steady])
-    if sum(map(_size, others[: depth - 1])) > MAX_STAND_IN_BYTES:
-        return Habit()
-    dry_run.stand_ins = [(extension(place[1]), _copy(place)) for place in others[: depth - 1]]
-    return Habit(tuple(position for position in range(depth) if steady[position]))
+def limit_to_steady_files(dry_run: DryRun, opened: list[Place], reopened: list[Place]) -> None:
+    """Takes two calls for one key. From the first file in which they differ, the dataset draws at random."""
+    for position, (place, other) in enumerate(zip(opened, reopened)):
+        if place != other and other not in opened[position:]:
+            dry_run.draws_files = True
+            dry_run.most_files = min(dry_run.most_files, position)
+            return
 
 
-def _depth(opened: list[Place]) -> int:
-    """How many opens it takes to have seen all but the companions of the first."""
-    strangers = [i for i, place in enumerate(opened) if not _goes_with(opened[0][1], place[1])]
-    return max(strangers, default=0) + 1 if opened else 0
+def _by_type(places: Iterable[Place]) -> list[list[Place]]:
+    groups = defaultdict(list)
+    for place in dict.fromkeys(places):
+        groups[extension(place[1])].append(place)
+    return list(groups.values())
 
 
-def _goes_with(sample: bytes, other: bytes) -> bool:
-    """`a.jpg` and `a_mask.png`, `b7_left.png` and `b7_depth.png`, or `c/scan.nii` and `c/mask.nii`."""
-    (directory, name), (other_directory, other_name) = os.path.split(sample), os.path.split(other)
-    stem, other_stem = (os.path.splitext(each)[0] for each in (name, other_name))
-    if re.match(re.escape(stem) + rb"(?![^\W_])", other_name):
-        return True
-    numbered, other_numbered = (re.findall(rb"[^\W_]*\d[^\W_]*", each) for each in (stem, other_stem))
-    shares_a_word = stem.split(b"_")[0] == other_stem.split(b"_")[0]
-    return numbered == other_numbered and (shares_a_word if numbered else directory == other_directory)
-
-
-def _size(place: Place) -> int:
-    try:
-        return os.stat(os.path.join(*place)).st_size
-    except OSError:
-        return 0
-
-
-def _bytes_read() -> int:
-    try:
-        with open("/proc/self/io", "rb") as counters:
-            return int(counters.readline().split()[1])
-    except OSError:
-        return 0
-
-
-def _copy(place: Place) -> bytes:
-    """Keeps the file's bytes in memory, and returns a path to them."""
-    descriptor = memory_file()
-    try:
-        with open(os.path.join(*place), "rb") as file, open(descriptor, "wb", closefd=False) as copy:
-            copy.write(file.read())
-    except OSError:
-        pass  # The call found it missing too.
-    return b"/proc/self/fd/%d" % descriptor
+def _overlap(one: Any, other: Any) -> bool:
+    return bool(one.file == other.file and one.start < other.end and other.start < one.end)

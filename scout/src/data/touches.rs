@@ -35,32 +35,38 @@ struct Log {
     patience: Option<u32>,
     touches: Vec<Touch>,
     arrived: Recent<(FileId, u64), u64>,
-    cold_place: Option<&'static AtomicU32>,
+    is_cut: bool,
+    listener: Option<Listener>,
 }
 
-static LOG: Spin<Log> = Spin::new(Log {
-    patience: None,
-    touches: Vec::new(),
-    arrived: Recent::new(ARRIVED_WORDS),
-    cold_place: None,
-});
+pub struct Listener {
+    pub interrupt: extern "C" fn(),
+    pub cold_place: &'static AtomicU32,
+}
 
-pub fn report_cold_place(word: &'static AtomicU32) {
-    LOG.with(|log| log.cold_place = Some(word));
+static LOG: Spin<Log> = Spin::new(Log::new());
+
+pub fn set_listener(listener: Listener) {
+    LOG.with(|log| log.listener = Some(listener));
+}
+
+pub fn cut_call() {
+    LOG.with(|log| log.is_cut = true);
 }
 
 pub fn begin_call(patience: u32) {
     LOG.with(|log| {
         log.patience = Some(patience);
         log.touches.clear();
+        log.is_cut = false;
     });
 }
 
 pub fn end_call(out: &mut [Touch]) -> usize {
     let touches = LOG.with(|log| {
         log.patience = None;
-        if let Some(word) = log.cold_place {
-            word.store(0, Relaxed);
+        if let Some(listener) = &log.listener {
+            listener.cold_place.store(0, Relaxed);
         }
         log.touches.clone()
     });
@@ -85,17 +91,28 @@ pub fn note(file: FileId, range: Range<u64>) -> bool {
 }
 
 impl Log {
+    const fn new() -> Log {
+        Log {
+            patience: None,
+            touches: Vec::new(),
+            arrived: Recent::new(ARRIVED_WORDS),
+            is_cut: false,
+            listener: None,
+        }
+    }
+
     fn note(&mut self, file: FileId, range: Range<u64>) -> bool {
         let Some(patience) = self.patience else { return true };
-        let place = self.extend(file, &range);
-        if place < patience as usize {
+        let place = if self.is_cut { MAX_TOUCHES } else { self.extend(file, &range) };
+        if place < patience as usize && !self.is_cut {
             self.mark_arrived(file, &range);
         }
         if self.has_arrived(file, &range) {
             return true;
         }
-        if let Some(word) = self.cold_place {
-            let _ = word.compare_exchange(0, place as u32 + 1, Relaxed, Relaxed);
+        if let Some(listener) = &self.listener {
+            let _ = listener.cold_place.compare_exchange(0, place as u32 + 1, Relaxed, Relaxed);
+            (listener.interrupt)();
         }
         if let Some(touch) = self.touches.get_mut(place) {
             if touch.cold_reads == 0 {
@@ -161,7 +178,7 @@ mod tests {
     use super::*;
 
     fn log(patience: u32) -> Log {
-        Log { patience: Some(patience), touches: Vec::new(), arrived: Recent::new(16), cold_place: None }
+        Log { patience: Some(patience), ..Log::new() }
     }
 
     #[test]

@@ -6,13 +6,13 @@
 
 use super::peek::{self, Peeker};
 use crate::mappings::Mapping;
+use crate::sys::Result;
 use crate::sys::memory::{self, Span};
-use crate::sys::{self, Result, address, numbers};
 
 /// A smaller block is not worth the two mappings that leaving it out costs for a moment.
 const MIN_BLOCK_BYTES: usize = 256 << 10;
-/// With more, the job could near the kernel's limit of 65,530 mappings.
-const MAX_BLOCKS: usize = 8192;
+/// Those and the job's own stay well below the kernel's usual limit of 65,530.
+const MAX_MAPPINGS: usize = 50_000;
 /// A heap this small holds little but Python's and PyTorch's own objects, which take long to walk.
 const MIN_HEAP_BYTES: u64 = 192 << 20;
 /// Where blocks have no headers, bulk is a run of pages this long, less a margin at each end.
@@ -21,6 +21,8 @@ const MARGIN_BYTES: usize = 1 << 20;
 /// So much is read of each place that is searched for addresses.
 const PROBE_BYTES: usize = 128;
 const PROBES_OF_A_BLOCK: usize = 16;
+const PAGES_AT_ONCE: usize = peek::MAX_BYTES / PROBE_BYTES;
+const MAX_SPARSENESS: usize = 64;
 
 // glibc starts each block with two words. The second is its size, with flags in the low bits.
 const HEADER_BYTES: usize = 16;
@@ -50,7 +52,8 @@ impl Finder {
         // A program that is not relocated lies so low that its addresses look like ordinary numbers.
         let high = mappings.iter().filter(|mapping| mapping.span.start > u32::MAX as usize);
         let mapped = high.map(|mapping| mapping.span.clone()).collect();
-        Ok(Finder { peeker: Peeker::new()?, mapped, blocks_left: MAX_BLOCKS })
+        let blocks_left = MAX_MAPPINGS.saturating_sub(mappings.len()) / 2;
+        Ok(Finder { peeker: Peeker::new()?, mapped, blocks_left })
     }
 
     pub fn find(&mut self, mapping: &Mapping) -> Vec<Bulk> {
@@ -95,27 +98,29 @@ impl Finder {
     fn scan(&mut self, mapping: &Mapping, found: &mut Vec<Bulk>) {
         let page = memory::page_size();
         let end = mapping.span.end;
-        // A reservation may be vast. Pages that were never used would each cost a fault to read.
-        let mut pages_left = 2 * mapping.anonymous_bytes as usize / page;
+        // A reservation may be vast, and hold next to nothing.
+        let mut pages_left = MAX_SPARSENESS * mapping.anonymous_bytes as usize / page;
         let mut run_start = mapping.span.start;
         let mut at = run_start;
         let mut probes = Vec::new().into_iter();
         while at < end && pages_left > 0 {
             let Some(probe) = probes.next() else {
-                let count = (peek::MAX_BYTES / PROBE_BYTES).min((end - at) / page);
-                let Some(more) = self.probe((at..).step_by(page).take(count)) else { break };
+                let count = PAGES_AT_ONCE.min((end - at) / page);
+                let Some(more) = self.probe_pages(at, count) else { break };
                 probes = more.into_iter();
                 continue;
             };
             let mut next = at + page;
-            if let Some(size) = probe.mapped_block_size.filter(|&size| size <= end - at) {
+            if let Some(size) =
+                probe.as_ref().and_then(|probe| probe.mapped_block_size).filter(|&size| size <= end - at)
+            {
                 next = at + size;
                 probes = Vec::new().into_iter();
                 let span = at + page..next;
                 let block = (!self.block_holds_addresses(&span)).then_some(Bulk { span, is_free: false });
                 found.extend(bulk_within(run_start..at).into_iter().chain(block));
                 run_start = next;
-            } else if probe.holds_address {
+            } else if probe.is_none_or(|probe| probe.holds_address) {
                 found.extend(bulk_within(run_start..at));
                 run_start = next;
             }
@@ -123,6 +128,17 @@ impl Finder {
             pages_left -= 1;
         }
         found.extend(bulk_within(run_start..at));
+    }
+
+    /// `None` for a page that is not in memory. Such pages are no bulk: they may be a stack that awaits a thread.
+    fn probe_pages(&mut self, start: usize, count: usize) -> Option<Vec<Option<Probe>>> {
+        let page = memory::page_size();
+        let mut states = [0; PAGES_AT_ONCE];
+        let states = &mut states[..count];
+        memory::residency(start, states).ok()?;
+        let resident = (0..count).filter(|&index| states[index] != 0).map(|index| start + index * page);
+        let mut probes = self.probe(resident)?.into_iter();
+        Some(states.iter().map(|&state| if state == 0 { None } else { probes.next() }).collect())
     }
 
     fn block_holds_addresses(&mut self, span: &Span) -> bool {
@@ -133,6 +149,9 @@ impl Finder {
 
     fn probe(&mut self, places: impl Iterator<Item = usize>) -> Option<Vec<Probe>> {
         let pieces: Vec<[usize; 2]> = places.map(|place| [place, PROBE_BYTES]).collect();
+        if pieces.is_empty() {
+            return Some(Vec::new());
+        }
         let words = self.peeker.read(&pieces)?;
         let probes =
             words.chunks(PROBE_BYTES / size_of::<usize>()).map(|words| Probe::of(words, &self.mapped));
@@ -194,15 +213,13 @@ impl Window {
 }
 
 pub fn resident_bytes(span: &Span) -> usize {
-    const PAGES_AT_ONCE: usize = 4096;
     let page = memory::page_size();
-    let mut states = [0u8; PAGES_AT_ONCE];
+    let mut states = [0; 4096];
     let mut pages = 0;
-    for start in span.clone().step_by(PAGES_AT_ONCE * page) {
-        let len = (span.end - start).min(PAGES_AT_ONCE * page);
-        // SAFETY: it stores one byte for each page.
-        if unsafe { sys::call(numbers::MINCORE, &[start, len, address(&raw mut states)]) }.is_ok() {
-            pages += states[..len / page].iter().filter(|&state| state & 1 != 0).count();
+    for start in span.clone().step_by(states.len() * page) {
+        let count = states.len().min((span.end - start) / page);
+        if memory::residency(start, &mut states[..count]).is_ok() {
+            pages += states[..count].iter().filter(|&&state| state != 0).count();
         }
     }
     pages * page
@@ -212,6 +229,7 @@ pub fn resident_bytes(span: &Span) -> usize {
 mod tests {
     use super::*;
     use crate::mappings;
+    use crate::sys::{self, address};
 
     fn bulk_bytes_of<T>(values: &[T]) -> usize {
         let table = sys::read_file(c"/proc/self/smaps").unwrap();
@@ -230,5 +248,12 @@ mod tests {
         let references = vec![&weights; 4 << 20];
         assert!(bulk_bytes_of(&weights) >= size_of_val(&weights[..]) - 2 * MARGIN_BYTES);
         assert_eq!(bulk_bytes_of(&references), 0);
+    }
+
+    #[test]
+    fn pages_that_were_never_used_are_not_bulk() {
+        let mut half_used: Vec<u8> = Vec::with_capacity(32 << 20);
+        half_used.resize(16 << 20, 7);
+        assert_eq!(bulk_bytes_of(&half_used.spare_capacity_mut()[4 << 20..]), 0);
     }
 }

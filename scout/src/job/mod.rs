@@ -78,14 +78,16 @@ pub fn fork(survey: Survey, room_bytes: u64) -> Result<Side> {
     let job_memory = Fd::open(c"/proc/self/mem", O_RDONLY).ok();
     let (released, release) = Fd::pipe()?;
     let blocked_before = sys::block_signals(u64::MAX);
-    let withheld = survey.bulk.iter().try_for_each(|bulk| memory::set_inherited(&bulk.span, false));
+    for bulk in &survey.bulk {
+        // It fails for what another thread has unmapped since the survey.
+        let _ = memory::set_inherited(&bulk.span, false);
+    }
     // SAFETY: with no flags the child is a copy, which returns here on its own stack.
-    let forked = withheld.and_then(|()| unsafe { sys::call(numbers::CLONE, &[0]) });
+    let forked = unsafe { sys::call(numbers::CLONE, &[0]) };
     if forked == Ok(0) {
         return Ok(Side::Scout(Inheritance { job, bulk: survey.bulk, job_memory, release }));
     }
     for bulk in &survey.bulk {
-        // It fails only for what another thread has unmapped.
         let _ = memory::set_inherited(&bulk.span, true);
     }
     drop(release);

@@ -71,7 +71,10 @@ pub unsafe fn answer(number: u32, mut arguments: [usize; 6]) -> Result<usize> {
         substitute: std::ptr::null(),
     };
     let opens_no_file = open_flags.is_some_and(|flags| flags & (O_DIRECTORY | O_PATH) != 0);
-    let verdict = JUDGE.get().filter(|_| !opens_no_file).map_or(PROCEED, |judge| judge(&mut request));
+    // `malloc` reads these, and the judge must not run inside it.
+    let is_kernels = [&b"/proc/"[..], b"/sys/"].iter().any(|root| path.to_bytes().starts_with(root));
+    let verdict =
+        JUDGE.get().filter(|_| !opens_no_file && !is_kernels).map_or(PROCEED, |judge| judge(&mut request));
     if !request.substitute.is_null() {
         // SAFETY: the judge gives a C string, and keeps it until this thread's next call.
         path = unsafe { CStr::from_ptr(request.substitute) };

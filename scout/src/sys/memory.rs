@@ -3,7 +3,7 @@
 use std::ffi::c_ulong;
 use std::ops::Range;
 
-use super::{Result, call, numbers};
+use super::{Result, address, call, numbers};
 
 pub const PROT_NONE: usize = 0;
 pub const PROT_READ: usize = 1;
@@ -59,6 +59,14 @@ pub unsafe fn protect(span: &Span, protection: usize) -> Result<()> {
 pub unsafe fn unmap(span: &Span) -> Result<()> {
     // SAFETY: the caller vouches for it.
     unsafe { call(numbers::MUNMAP, &[span.start, span.len()]) }.map(drop)
+}
+
+/// Sets each of `states` to 1 if its page is in memory, or else to 0. The first page is at `start`.
+pub fn residency(start: usize, states: &mut [u8]) -> Result<()> {
+    // SAFETY: it stores one byte for each page.
+    unsafe { call(numbers::MINCORE, &[start, states.len() * page_size(), address(states.as_mut_ptr())]) }?;
+    states.iter_mut().for_each(|state| *state &= 1);
+    Ok(())
 }
 
 /// Says whether a fork's child gets `span`.

@@ -30,19 +30,27 @@ const LIBRARY: Module = ("libscout.so", include_bytes!(concat!(env!("OUT_DIR"), 
 const START_UP: &[Module] = &sources!["sitecustomize.py"];
 const MODULES: &[Module] = &sources![
     "__init__.py",
+    "batches.py",
     "channel.py",
     "dry_run.py",
     "epoch.py",
+    "file_types.py",
+    "forks.py",
     "loaders.py",
     "memory.py",
     "native.py",
+    "order.py",
     "paths.py",
     "probes.py",
     "process.py",
     "progress.py",
+    "shadow.py",
     "stopping.py",
+    "stops.py",
     "threads.py",
-    "trial.py"
+    "trial.py",
+    "waves.py",
+    "workers.py"
 ];
 
 /// The scout's files, which last as long as this does.
