@@ -48,7 +48,7 @@ impl Pages {
     /// Gives whole pages of the content to the inodes that read it. A fault on one then reads nothing around it either.
     pub fn store(&self, content: &Content, offset: u64, bytes: &[u8]) {
         for inode in self.handles.inodes_of(content.file) {
-            let _turn = inode.lock_pages();
+            let _turn = inode.lock_pages_to_store();
             if inode.backing_id().is_none() && inode.content().is_some_and(|read| read.key == content.key) {
                 inode.note_pages();
                 self.kernel.store_pages(inode.ino, offset, bytes);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use foreread_fuse_shim::{Attr, BackingId, Ino, Kernel};
 use foreread_predictor::FileId;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use smallvec::SmallVec;
 
 use super::{Handle, Opener};
@@ -52,7 +52,7 @@ pub struct Inode {
     /// The kernel has read pages of it, as it does for a mapping.
     is_mapped: AtomicBool,
     /// The version at which the kernel's pages were last dropped. It is held while they are dropped or added to.
-    pages: Mutex<Option<Version>>,
+    pages: RwLock<Option<Version>>,
 }
 
 struct State {
@@ -105,7 +105,7 @@ impl Inode {
             state: Mutex::new(state),
             has_pages: false.into(),
             is_mapped: false.into(),
-            pages: Mutex::default(),
+            pages: RwLock::default(),
         }
     }
 
@@ -242,7 +242,12 @@ impl Inode {
     }
 
     /// Keeps other changes to the kernel's pages out. It holds the version at which they were last dropped.
-    pub fn lock_pages(&self) -> MutexGuard<'_, Option<Version>> {
-        self.pages.lock()
+    pub fn lock_pages(&self) -> RwLockWriteGuard<'_, Option<Version>> {
+        self.pages.write()
+    }
+
+    /// Keeps drops out, but not other stores. One store may wait a round trip for a page that a reader is faulting in.
+    pub fn lock_pages_to_store(&self) -> RwLockReadGuard<'_, Option<Version>> {
+        self.pages.read()
     }
 }
