@@ -25,7 +25,7 @@ pub use access::check_access;
 pub use change::{Change, create};
 pub use client::Client;
 pub use health::is_failure;
-pub use posix::{Posix, join};
+pub use posix::{Posix, join, parent_of};
 pub use reads::{ONE_REQUEST, PAGE, ReadMode, read_at};
 pub use throttle::{Job, Lane, Traffic};
 pub use users::{Credentials, User};
@@ -57,8 +57,11 @@ impl dyn Source + '_ {
     pub fn stat_path(&self, path: &[u8], freshness: Freshness) -> Result<Attr> {
         let stat = || self.stat(&self.open(path, OFlags::PATH)?, freshness);
         match stat() {
-            // The source's client had kept the name of a file that is gone, and now knows better.
-            Err(Errno::STALE) => stat(),
+            // The source's client has kept a name that is gone. NFS forgets a directory's only once its parent shows a change.
+            Err(Errno::STALE) if !path.is_empty() => {
+                let _ = self.stat_path(parent_of(path), Freshness::FromServer);
+                stat()
+            }
             result => result,
         }
     }

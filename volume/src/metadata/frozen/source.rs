@@ -10,7 +10,7 @@ use rustix::fs::OFlags;
 use rustix::io::Result;
 
 use super::view::{FrozenName, FrozenView};
-use crate::source::{Change, Freshness, ReadMode, Source, SourceFile, is_gone};
+use crate::source::{Change, Freshness, ReadMode, Source, SourceFile, is_gone, parent_of};
 use crate::version::Version;
 
 pub struct FrozenSource {
@@ -33,7 +33,7 @@ impl FrozenSource {
 
     /// A frozen directory stays, even where the source has something else in its place. It then holds nothing more.
     fn open_unfrozen(&self, path: &[u8], flags: OFlags) -> Result<SourceFile> {
-        let dir = &path[..path.iter().rposition(|&byte| byte == b'/').unwrap_or(0)];
+        let dir = parent_of(path);
         match self.source.open(path, flags) {
             Err(errno) if is_gone(errno) && flags == OFlags::PATH && self.view.at(dir).is_some() => {
                 Err(Errno::NOENT)
