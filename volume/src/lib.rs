@@ -30,6 +30,7 @@ mod runs;
 mod scout;
 mod single_flight;
 mod source;
+mod start_up;
 pub mod steer;
 mod store;
 #[cfg(test)]
@@ -99,12 +100,14 @@ fn keep_trimming(parts: &Parts, due: Receiver<()>) -> impl FnOnce() + use<> {
 fn keep_watching(parts: &Parts, stop: PipeReader) -> impl FnOnce() + use<> {
     let (watcher, posix, client) = (parts.watcher.clone(), parts.posix.clone(), parts.client.clone());
     let (metadata, prefetch, rows) = (parts.metadata.clone(), parts.prefetch.clone(), parts.rows.clone());
+    let start_up = parts.start_up.clone();
     let mut identity = posix.identity();
     move || {
         watcher.run(stop, || {
             client.health().forget_calls();
             metadata.abandon_flights();
             prefetch.abandon_flights();
+            start_up.abandon_flights();
             let before = std::mem::replace(&mut identity, posix.identity());
             rows.follow_source(&before, &identity);
         });
@@ -152,6 +155,7 @@ impl Volume {
     pub fn close(&self) {
         self.parts.keeper.flush();
         self.prefetcher.close();
+        self.parts.start_up.save();
         self.parts.rows.save_partial_copies();
         self.parts.store.directory().close();
         self.parts.store.shared().inspect(|shared| shared.flush());

@@ -20,6 +20,7 @@ use crate::metadata::{Frozen, FrozenSource, FrozenView, Live, Metadata, Watcher}
 use crate::namespace::{Effects, Namespace, Table};
 use crate::notices::Notices;
 use crate::source::{Client, Posix, Source};
+use crate::start_up::StartUp;
 use crate::store::{Directory, Index, Store};
 
 pub struct Parts {
@@ -52,6 +53,7 @@ pub struct Parts {
     pub coherence: Arc<Coherence>,
     pub renames: Arc<Renames>,
     pub sweep: Arc<Sweep>,
+    pub start_up: Arc<StartUp>,
 }
 
 fn frozen_view(config: &Config, inherited: &Inheritance) -> anyhow::Result<Option<Arc<FrozenView>>> {
@@ -191,6 +193,14 @@ impl Parts {
         });
         let sweep =
             Arc::new(Sweep::new(coherence.clone(), handles.clone(), mirrors.clone(), access_times.clone()));
+        let start_up = Arc::new(StartUp::new(
+            names.clone(),
+            metadata.clone(),
+            store.clone(),
+            files.clone(),
+            planned.clone(),
+            clock,
+        ));
         let parts = Parts {
             clock,
             counters,
@@ -221,6 +231,7 @@ impl Parts {
             coherence,
             renames,
             sweep,
+            start_up,
         };
         Ok((parts, due_trims))
     }

@@ -39,7 +39,9 @@ pub fn restore_cache(parts: &Parts, prefetcher: &Prefetcher, database: &mut Data
         }
         None => parts.store.directory().index().delete(row.key),
     });
-    learned.into_iter().for_each(|learned| prefetcher.planner().restore_learned(learned));
+    for learned in learned.into_iter().filter(|learned| !parts.start_up.restore(learned)) {
+        prefetcher.planner().restore_learned(learned);
+    }
     keys
 }
 

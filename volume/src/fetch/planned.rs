@@ -10,6 +10,7 @@ use crate::metadata::{BACKGROUND, Metadata};
 use crate::namespace::{Namespace, RequestStamp};
 use crate::single_flight::SingleFlight;
 use crate::source::{Actor, Client};
+use crate::version::Version;
 
 /// Checkpoints, locks, logs and configs are rewritten while jobs read them, so nobody's word makes them samples.
 const CHANGING_EXTENSIONS: [&str; 13] =
@@ -53,6 +54,13 @@ impl Planned {
                 names.mark_planned(id, stamp);
             }
         });
+    }
+
+    /// Whether the file is at rest, and of no kind that jobs rewrite.
+    pub fn is_expected_to_stay(&self, file: FileId) -> bool {
+        let names = self.names.read();
+        let Some((dir, attr)) = names.parent(file).zip(names.attr(file)) else { return false };
+        names.is_at_rest(dir, Version::of(&attr)) && !is_apt_to_change(names.name(dir), names.name(file))
     }
 
     /// Checks a link that leads to a sample, and vouches for it.

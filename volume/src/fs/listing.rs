@@ -12,10 +12,11 @@ use foreread_predictor::{Event, FileId, Kind, Reader};
 use super::entries::Entries;
 use crate::events::Events;
 use crate::handles::Handles;
-use crate::metadata::{Metadata, StatAhead, Step};
+use crate::metadata::{Metadata, Recency, StatAhead, Step};
 use crate::namespace::{Listing, Namespace};
 use crate::parts::Parts;
 use crate::source::Client;
+use crate::start_up::{Ask, StartUp};
 
 const DOTS: [&[u8]; 2] = [b".", b".."];
 
@@ -27,6 +28,7 @@ pub struct Listings {
     events: Arc<Events>,
     entries: Arc<Entries>,
     stat_ahead: Arc<StatAhead>,
+    start_up: Arc<StartUp>,
     /// One for each directory handle that has been read.
     begun: DashMap<HandleId, Listing>,
 }
@@ -41,6 +43,7 @@ impl Listings {
             events: parts.events.clone(),
             entries,
             stat_ahead,
+            start_up: parts.start_up.clone(),
             begun: DashMap::new(),
         }
     }
@@ -103,7 +106,11 @@ impl Listings {
 
     fn begin(&self, call: &Call, dir: FileId, handle: HandleId) -> Result<Listing> {
         let actor = self.client.actor(call)?;
-        let recency = self.stat_ahead.recency_for(call.thread, dir);
+        self.start_up.note(call, &actor, Ask::List, (dir, None));
+        let recency = match call.can_wait && self.start_up.take_listing(call, &actor, dir) {
+            true => Recency::Walk,
+            false => self.stat_ahead.recency_for(call.thread, dir),
+        };
         let note_step = || self.stat_ahead.note_step(call.thread, &actor, Step::List, dir, Duration::ZERO);
         // A walker's next directories are sent for before this one is waited for.
         if call.can_wait {

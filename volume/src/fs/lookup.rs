@@ -21,6 +21,7 @@ use crate::namespace::{Namespace, alias_of};
 use crate::parts::Parts;
 use crate::recent::Recent;
 use crate::source::{Actor, Client, Freshness, is_failure};
+use crate::start_up::{Ask, StartUp};
 
 const NAME_MAX: usize = 255;
 /// A system call's requests come within this time of each other.
@@ -36,6 +37,7 @@ pub struct Lookups {
     entries: Arc<Entries>,
     retries: Arc<Retries>,
     stat_ahead: Arc<StatAhead>,
+    start_up: Arc<StartUp>,
     mountpoint: PathBuf,
     /// How long a lookup waited, for the open that follows it.
     waits: Recent<FileId, Duration>,
@@ -61,6 +63,7 @@ impl Lookups {
             entries,
             retries,
             stat_ahead,
+            start_up: parts.start_up.clone(),
             mountpoint,
             waits: Recent::new(ONE_CALL),
             removed: Recent::new(ONE_CALL),
@@ -81,6 +84,7 @@ impl Lookups {
         }
         let (actor, start) = (self.client.actor(call)?, Instant::now());
         let dir = self.names.read().resolve(*dir)?;
+        self.start_up.note(call, &actor, Ask::Stat, (dir, Some(name)));
         loop {
             let found = self.metadata.find(call, &actor, dir, name, self.freshness_for(dir, name));
             let Some((id, attr)) = found.or_else(|error| self.spare_directory(dir, name, error).map(Some))?

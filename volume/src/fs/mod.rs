@@ -99,6 +99,7 @@ impl Fs {
             lookups: lookups.clone(),
             retries: retries.clone(),
             stat_ahead: stat_ahead.clone(),
+            start_up: parts.start_up.clone(),
             passthrough,
         };
         let opens = Opens {

@@ -19,6 +19,7 @@ use crate::handles::{Backing, Descriptors, Handle, Handles, Offer, Opener, TO_EX
 use crate::metadata::{Metadata, StatAhead};
 use crate::namespace::{Namespace, id_of};
 use crate::source::{Actor, Client};
+use crate::start_up::StartUp;
 use crate::store::{Content, Store};
 
 /// A larger copy from an earlier run is checked range by range as it is read, so that its open is quick.
@@ -43,6 +44,7 @@ pub struct Readers {
     pub lookups: Arc<Lookups>,
     pub retries: Arc<Retries>,
     pub stat_ahead: Arc<StatAhead>,
+    pub start_up: Arc<StartUp>,
     /// `None` where the kernel does not read copies by itself.
     pub passthrough: Option<Arc<Kernel>>,
 }
@@ -66,7 +68,7 @@ impl Readers {
         opener.reader = Some(reader).filter(|_| !self.is_being_written(file));
         let announced = opener.reader.inspect(|&reader| self.announce(file, reader, self.served(file)));
         let opened = self
-            .check(&opener, ino, is_last_try)
+            .check(call, &opener, ino, is_last_try)
             .and_then(|checked| self.attach(call, ino, opener, checked, is_last_try));
         match (&opened, announced) {
             (Ok(handle), _) => handle.note_wait(start.elapsed()),
@@ -98,10 +100,13 @@ impl Readers {
         Some(checked)
     }
 
-    fn check(&self, opener: &Opener, ino: Ino, is_last_try: bool) -> Result<Checked> {
+    fn check(&self, call: &Call, opener: &Opener, ino: Ino, is_last_try: bool) -> Result<Checked> {
         let (actor, file) = (opener.actor(), id_of(ino));
+        self.start_up.note_open(call, &actor, file);
         self.prefetch.await_check(file);
-        if let Some(checked) = self.checked_ahead(&actor, file) {
+        if let Some(checked) =
+            self.checked_ahead(&actor, file).or_else(|| self.start_up.take_open(call, &actor, file))
+        {
             return Ok(checked);
         }
         let looked_up = self.names.read().attr(file);
