@@ -1,6 +1,7 @@
 //! Asks the source about a name in the table, by its path, and records the answer.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use foreread_fuse_shim::{Attr, Errno, Error, FileType, Result};
 use foreread_predictor::FileId;
@@ -8,12 +9,15 @@ use rustix::fs::OFlags;
 
 use crate::gates::Gates;
 use crate::namespace::{Namespace, RequestStamp};
+use crate::recent::Recent;
 use crate::source::{Actor, Client, Freshness, Source, SourceFile, Traffic, is_gone, join, open_regular};
 
 pub struct Locator {
     names: Arc<Namespace>,
     client: Arc<Client>,
     gates: Arc<Gates>,
+    /// The directories and names of those that were found absent just now.
+    vanished: Recent<FileId, (FileId, Box<[u8]>)>,
 }
 
 /// A regular file that has just been opened on the source.
@@ -29,7 +33,12 @@ pub fn is_stale(error: &Error) -> bool {
 
 impl Locator {
     pub fn new(names: Arc<Namespace>, client: Arc<Client>, gates: Arc<Gates>) -> Locator {
-        Locator { names, client, gates }
+        Locator { names, client, gates, vanished: Recent::new(Duration::from_secs(1)) }
+    }
+
+    /// The directory and the name that `id` had, if a request for it has just found nothing there.
+    pub fn take_vanished(&self, id: FileId) -> Option<(FileId, Box<[u8]>)> {
+        self.vanished.take(&id)
     }
 
     /// Runs `request` on the path of `id`, or of `child` in it. It runs again if the mount changed that path
@@ -72,6 +81,8 @@ impl Locator {
                 if errno != Errno::NOENT {
                     names.parent(id).into_iter().for_each(|dir| names.invalidate_listing(dir));
                     names.invalidate_ancestry(id);
+                } else if let Some(dir) = names.parent(id) {
+                    self.vanished.put(id, (dir, names.name(id).into()));
                 }
                 names.remove_external(id);
                 Err(Error::because(Errno::STALE, "the name has gone from the source"))

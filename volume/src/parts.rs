@@ -136,6 +136,7 @@ impl Parts {
         let files = Arc::new(Files::new(
             names.clone(),
             metadata.clone(),
+            client.clone(),
             store.clone(),
             rows.clone(),
             handles.clone(),
@@ -193,14 +194,8 @@ impl Parts {
         });
         let sweep =
             Arc::new(Sweep::new(coherence.clone(), handles.clone(), mirrors.clone(), access_times.clone()));
-        let start_up = Arc::new(StartUp::new(
-            names.clone(),
-            metadata.clone(),
-            store.clone(),
-            files.clone(),
-            planned.clone(),
-            clock,
-        ));
+        let start_up =
+            Arc::new(StartUp::new(names.clone(), metadata.clone(), store.clone(), files.clone(), clock));
         let parts = Parts {
             clock,
             counters,

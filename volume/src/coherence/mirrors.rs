@@ -38,9 +38,9 @@ struct Mirror {
 }
 
 struct Shown {
-    /// `None` once an update has failed, which empties the copy.
+    /// `None` once an update has failed.
     version: Option<Version>,
-    /// False if it was copied so soon after a change that another may have got the same stamps.
+    /// False if the same stamps may stand for a change that it lacks.
     is_settled: bool,
 }
 
@@ -80,6 +80,7 @@ impl Mirrors {
     pub fn follow(&self, source_ino: u64, changed: Range<u64>, written: &[u8]) {
         for mirror in self.of(source_ino) {
             let mut shown = mirror.shown.lock();
+            shown.is_settled = false;
             match shown.version {
                 Some(_) => self.update(&mirror, &mut shown, changed.clone(), written),
                 None => self.update(&mirror, &mut shown, 0..u64::MAX, &[]),

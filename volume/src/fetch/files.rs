@@ -13,7 +13,7 @@ use crate::events::Purpose;
 use crate::handles::Handles;
 use crate::metadata::{Admission, CopyAtHand, Metadata};
 use crate::namespace::{Namespace, RequestStamp};
-use crate::source::{Actor, SourceFile};
+use crate::source::{Actor, Change, Client, SourceFile};
 use crate::store::{Content, Place, Store};
 use crate::version::Version;
 
@@ -23,6 +23,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 pub struct Files {
     names: Arc<Namespace>,
     metadata: Arc<dyn Metadata>,
+    client: Arc<Client>,
     store: Arc<Store>,
     rows: Arc<Rows>,
     handles: Arc<Handles>,
@@ -45,12 +46,13 @@ impl Files {
     pub fn new(
         names: Arc<Namespace>,
         metadata: Arc<dyn Metadata>,
+        client: Arc<Client>,
         store: Arc<Store>,
         rows: Arc<Rows>,
         handles: Arc<Handles>,
         clock: Clock,
     ) -> Files {
-        Files { names, metadata, store, rows, handles, clock, last_planned_open: Mutex::default() }
+        Files { names, metadata, client, store, rows, handles, clock, last_planned_open: Mutex::default() }
     }
 
     /// The file as an earlier check for this user found it, if that still answers for the source.
@@ -113,6 +115,13 @@ impl Files {
         if !version.is_settled()
             || self.handles.has_writer(version.ino)
             || !self.names.still_holds(file, &stamp)
+        {
+            return checked;
+        }
+        // A store to a page that is dirty already moves no stamp, so the pages are made clean before any is read.
+        if let Some(source) = checked.source.as_ref().filter(|_| checked.content.is_none())
+            && self.handles.may_have_writable_mapping(version.ino)
+            && self.client.change(actor, source, Change::Sync { data_only: true }).is_err()
         {
             return checked;
         }

@@ -7,16 +7,12 @@ use foreread_predictor::FileId;
 use rustix::fs::Access;
 
 use crate::metadata::{BACKGROUND, Metadata};
-use crate::namespace::{Namespace, RequestStamp};
+use crate::namespace::{Namespace, RequestStamp, may_be_output};
 use crate::single_flight::SingleFlight;
 use crate::source::{Actor, Client};
-use crate::version::Version;
 
-/// Checkpoints, locks, logs and configs are rewritten while jobs read them, so nobody's word makes them samples.
-const CHANGING_EXTENSIONS: [&str; 13] =
-    ["ckpt", "distcp", "lock", "lck", "pid", "log", "out", "yaml", "yml", "toml", "cfg", "conf", "ini"];
-const CHANGING_STEMS: [&str; 4] = ["config", "latest", "last", "best"];
-const CHECKPOINT_PREFIXES: [&str; 2] = ["checkpoint", "ckpt"];
+/// Samples come in numbers. A run's directory has fewer names.
+const MIN_SAMPLES: usize = 64;
 
 pub struct Planned {
     names: Arc<Namespace>,
@@ -26,41 +22,25 @@ pub struct Planned {
     refreshes: SingleFlight<FileId>,
 }
 
-/// Whether a file of this name, in a directory of that one, is of a kind that jobs rewrite.
-fn is_apt_to_change(dir: &[u8], name: &[u8]) -> bool {
-    let is_one_of = |part: Option<&[u8]>, words: &[&str]| {
-        part.is_some_and(|part| words.iter().any(|word| part.eq_ignore_ascii_case(word.as_bytes())))
-    };
-    let is_checkpoint = |name: &[u8]| {
-        CHECKPOINT_PREFIXES.iter().any(|&prefix| is_one_of(name.get(..prefix.len()), &[prefix]))
-    };
-    let mut parts = name.split(|&byte| byte == b'.');
-    is_one_of(parts.next(), &CHANGING_STEMS)
-        || is_one_of(parts.next_back(), &CHANGING_EXTENSIONS)
-        || is_checkpoint(name)
-        || is_checkpoint(dir)
-}
-
 impl Planned {
     pub fn new(names: Arc<Namespace>, metadata: Arc<dyn Metadata>, client: Arc<Client>) -> Planned {
         Planned { names, metadata, client, refreshes: SingleFlight::default() }
     }
 
-    /// The plan, a hint or a command vouches for `id`, which the request with this stamp has checked.
+    /// The plan or a hint vouches for `id`, which the request with this stamp has checked.
     pub fn vouch_for(&self, id: FileId, stamp: &RequestStamp) {
         self.names.write(|names| {
-            let Some(dir) = names.parent(id) else { return };
-            if !is_apt_to_change(names.name(dir), names.name(id)) {
+            if !names.is_apt_to_change(id) {
                 names.mark_planned(id, stamp);
             }
         });
     }
 
-    /// Whether the file is at rest, and of no kind that jobs rewrite.
-    pub fn is_expected_to_stay(&self, file: FileId) -> bool {
+    /// Whether a file that a command has found in a tree may be vouched for. The tree may hold a job's output too.
+    pub fn looks_like_sample(&self, file: FileId) -> bool {
         let names = self.names.read();
-        let Some((dir, attr)) = names.parent(file).zip(names.attr(file)) else { return false };
-        names.is_at_rest(dir, Version::of(&attr)) && !is_apt_to_change(names.name(dir), names.name(file))
+        let listing = names.parent(file).and_then(|dir| names.latest_listing(dir));
+        !may_be_output(names.name(file)) || listing.is_some_and(|listing| listing.ids.len() >= MIN_SAMPLES)
     }
 
     /// Checks a link that leads to a sample, and vouches for it.
@@ -88,29 +68,5 @@ impl Planned {
                 let _ = self.metadata.check_access(&BACKGROUND, actor, dir, Access::EXEC_OK);
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn what_jobs_rewrite_is_told_from_samples_by_name() {
-        let is_apt = |path: &str| {
-            path.split_once('/').is_some_and(|(dir, name)| is_apt_to_change(dir.as_bytes(), name.as_bytes()))
-        };
-        let changing = [
-            "run/last.pt",
-            "run/__0_0.distcp",
-            "checkpoint-500/model.bin",
-            "run/Config.json",
-            "data/.lock",
-            "run/ckpt_7.pt",
-        ];
-        let samples =
-            ["train/0001.jpg", "latents/7.pt", "train/log", "train/lastminute.png", "labels/yaml.txt"];
-        assert!(changing.into_iter().all(is_apt));
-        assert!(!samples.into_iter().any(is_apt));
     }
 }

@@ -99,7 +99,8 @@ impl Prefetch {
             std::thread::sleep(unsettled_for);
             checked = self.files.check(actor, file, purpose)?;
         }
-        if vouched {
+        let is_by_command = matches!(purpose, Some(Purpose::Keep { .. }));
+        if vouched && (!is_by_command || self.planned.looks_like_sample(file)) {
             self.planned.vouch_for(file, &checked.stamp);
         }
         drop(turn);

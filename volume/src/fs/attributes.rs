@@ -4,11 +4,11 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreread_fuse_shim::{Attr, Call, Entry, Errno, FileType, Ino, Pool, Result, SetAttr, StatVfs};
+use foreread_fuse_shim::{Attr, Call, Entry, Errno, Error, FileType, Ino, Pool, Result, SetAttr, StatVfs};
 use foreread_predictor::FileId;
 use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
-use rustix::fs::XattrFlags;
+use rustix::fs::{Access, XattrFlags};
 
 use super::entries::Entries;
 use super::write::Writes;
@@ -63,11 +63,20 @@ impl Attributes {
 
     /// The inode's file: by a handle's descriptor, or by its name.
     pub fn source(&self, actor: &Actor, ino: Ino) -> Result<Arc<SourceFile>> {
-        let named = self.names.read().resolve(ino);
-        match self.handles.inode(ino) {
-            Some(inode) if named.is_err() || inode.content().is_none() => self.descriptors.any_of(&inode),
-            _ => self.locator.locate(actor, named?).map(Arc::new),
+        let (named, open) = (self.names.read().resolve(ino), self.handles.inode(ino));
+        if let Some(source) = open.as_ref().and_then(|inode| self.descriptors.any_at_hand(inode)) {
+            return Ok(source);
         }
+        let located = self.locator.locate(actor, named?)?;
+        if let Some(inode) = open
+            && self.client.stat(actor, &located, Freshness::AsShown)?.ino != inode.source_ino
+        {
+            return Err(Error::because(
+                Errno::STALE,
+                "another file has taken the name of the one that is open",
+            ));
+        }
+        Ok(Arc::new(located))
     }
 
     /// Makes a change that leaves the file's bytes alone, and returns its new attributes. Hold the file's gate.
@@ -88,12 +97,26 @@ impl Attributes {
             }
         });
         self.renames.restamp(actor, restamp);
+        if let Ok(attr) = &attr {
+            self.stash_locked_out_writers(attr);
+        }
         if self.client.users().acts_as_callers()
             && attr.is_ok_and(|attr| FileType::from_raw_mode(attr.mode).is_dir())
         {
             self.expire_names_in(id);
         }
         attr
+    }
+
+    /// A new server could not open the file again for them.
+    fn stash_locked_out_writers(&self, attr: &Attr) {
+        for writer in self.handles.siblings(attr.ino).iter().flat_map(|inode| inode.handles()) {
+            let is_locked_out = writer.writes()
+                && !writer.user.credentials.mode_allows(attr, Access::READ_OK | Access::WRITE_OK);
+            if let Some(source) = is_locked_out.then(|| self.descriptors.at_hand(&writer)).flatten() {
+                self.descriptors.stash(&writer, &source);
+            }
+        }
     }
 
     /// One pass serves all of a `chmod -R`.

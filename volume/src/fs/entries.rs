@@ -110,7 +110,9 @@ impl Entries {
             true => name_ttl.min(public_for().unwrap_or_default()),
             false => name_ttl,
         };
-        let is_held_lock = trusted.is_some() && names.trusts_all_files() && names.is_young_and_small(id);
+        let may_be_a_lock =
+            if names.rests_on_plan(id) { kind == Kind::Dir } else { names.is_young_and_small(id) };
+        let is_held_lock = trusted.is_some() && may_be_a_lock;
         let is_unnoted = !names.is_kernel_known(id) || names.parent(id).is_some_and(|dir| names.is_idle(dir));
         drop(names);
         if is_unnoted {

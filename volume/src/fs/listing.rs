@@ -96,7 +96,9 @@ impl Listings {
             _ => FileType::RegularFile,
         };
         let unknown = Attr { mode: file_type.as_raw_mode(), nlink: 1, ..Attr::default() };
-        let attr = self.handles.inode(ino).map(|inode| inode.attr()).or(known).unwrap_or(unknown);
+        // The kernel cuts an open inode's mappings to this size, so it gets the larger of the two.
+        let open = self.handles.inode(ino).map(|inode| inode.attr());
+        let attr = known.into_iter().chain(open).max_by_key(|attr| attr.size).unwrap_or(unknown);
         if !with_attrs {
             return Some(self.entries.shown(ino, attr, Duration::ZERO));
         }

@@ -10,7 +10,7 @@ use crate::coherence::{Coherence, Pages};
 use crate::handles::{Descriptors, Handle, Handles, Inode, LockFile, Locks};
 use crate::namespace::Namespace;
 use crate::parts::Parts;
-use crate::source::{Client, Freshness};
+use crate::source::{Client, Freshness, SourceFile};
 use crate::version::Version;
 
 pub struct FileLocks {
@@ -125,11 +125,24 @@ impl FileLocks {
         let file = match known {
             Some(known) => known.file,
             // A shared lock needs a descriptor that reads, and an exclusive one a descriptor that writes.
-            None => reopen(OFlags::RDWR)
-                .or_else(|_| reopen(handle.flags & OFlags::ACCMODE))
-                .or_else(|error| self.descriptors.at_hand(handle).ok_or(error))?,
+            None => {
+                reopen(OFlags::RDWR).or_else(|_| reopen(handle.flags & OFlags::ACCMODE)).or_else(|error| {
+                    self.descriptors.at_hand(handle).ok_or(error).and_then(|own| self.unshared(inode, own))
+                })?
+            }
         };
         Ok(self.locks.register(inode, LockFile { owner: request.owner, handle: handle.id, pid, file }))
+    }
+
+    /// The source cannot tell apart two owners who lock through one descriptor.
+    fn unshared(&self, inode: &Inode, source: Arc<SourceFile>) -> Result<Arc<SourceFile>> {
+        match self.locks.any(inode, |other| Arc::ptr_eq(&other.file, &source)) {
+            true => Err(Error::because(
+                Errno::NOLCK,
+                "the file cannot be opened again for a second holder of locks",
+            )),
+            false => Ok(source),
+        }
     }
 
     /// The other handles through which the file may be locked.

@@ -84,6 +84,10 @@ impl Lookups {
         }
         let (actor, start) = (self.client.actor(call)?, Instant::now());
         let dir = self.names.read().resolve(*dir)?;
+        if self.retries.found_absent(call, dir, name) {
+            self.retries.end(call, 0);
+            return Err(Errno::NOENT.into());
+        }
         self.start_up.note(call, &actor, Ask::Stat, (dir, Some(name)));
         loop {
             let found = self.metadata.find(call, &actor, dir, name, self.freshness_for(dir, name));
@@ -117,7 +121,9 @@ impl Lookups {
     fn freshness_for(&self, dir: FileId, name: &[u8]) -> Freshness {
         let names = self.names.read();
         let is_lock = names.child(dir, name).is_some_and(|id| match names.trusted_attr(id) {
-            Some(_) => names.trusts_all_files() && self.entries.is_held_lock(names.ino(id)),
+            Some(_) => {
+                (names.trusts_all_files() || names.is_dir(id)) && self.entries.is_held_lock(names.ino(id))
+            }
             None => names.may_be_a_lock(id),
         });
         if is_lock && self.client.health().hang().is_none() {
@@ -198,7 +204,14 @@ impl Lookups {
 
     pub fn check_access(&self, call: &Call, ino: Ino, wanted: Access) -> Result<()> {
         let id = self.names.read().resolve(ino)?;
-        self.metadata.check_access(call, &self.client.actor(call)?, id, wanted)
+        let (actor, names) = (self.client.actor(call)?, self.names.read());
+        // The plan's check of a directory only shortens the way to its files.
+        let is_planned_dir = names.is_dir(id) && names.rests_on_plan(id) && names.trusted_attr(id).is_some();
+        drop(names);
+        if is_planned_dir {
+            self.metadata.stat(call, &actor, id)?;
+        }
+        self.metadata.check_access(call, &actor, id, wanted)
     }
 
     pub fn link_target(&self, call: &Call, ino: Ino) -> Result<Bytes> {

@@ -41,7 +41,14 @@ impl Opens {
         let opener = Opener { id: call.id, user: self.client.users().of(call)?, flags, reader: None };
         let (attempt, writes) = (self.retries.attempt(call, ino), opener.writes());
         let _timer = writes.then(|| self.counters.write_wait.time(call));
-        let opened = self.open_behind_gate(call, ino, opener, attempt);
+        let mut opened = self.open_behind_gate(call, ino, opener, attempt);
+        if attempt == Attempt::Last
+            && !writes
+            && opened.as_ref().is_err_and(is_stale)
+            && self.names.read().kind(id_of(ino)).is_none()
+        {
+            opened = Err(Error::because(Errno::NOENT, "the name has gone again since it was looked up"));
+        }
         match &opened {
             Err(error) if is_stale(error) => self.retries.note_refused(call, ino, writes),
             Err(Error::WouldWait) => {}

@@ -82,11 +82,7 @@ impl Readers {
 
     fn is_being_written(&self, file: FileId) -> bool {
         let source_ino = self.names.read().attr(file).map(|attr| attr.ino);
-        let has_writer = || source_ino.is_some_and(|source_ino| self.handles.has_writer(source_ino));
-        if has_writer() {
-            self.handles.await_release(file, |other| other.writes() && other.is_flushed());
-        }
-        has_writer()
+        source_ino.is_some_and(|source_ino| self.handles.has_writer(source_ino))
     }
 
     /// An earlier check, if it still answers for the source, and if no read will have to open the file by its name.
@@ -163,12 +159,9 @@ impl Readers {
         else {
             return Ok(None);
         };
-        let names = self.names.read();
-        let is_at_rest =
-            names.parent(content.file).is_some_and(|dir| names.is_at_rest(dir, content.version()));
+        let is_trusted = self.names.read().trusted_attr(content.file).is_some();
         let is_expected_to_stay =
-            is_at_rest && (!content.is_small() || names.trusted_attr(content.file).is_some());
-        drop(names);
+            (is_trusted || !content.is_small()) && self.names.read().is_expected_to_stay(content.file);
         // O_DIRECT would hold the reader to the cache disk's alignment.
         if !is_expected_to_stay || opener.flags.contains(OFlags::DIRECT) || !self.retries.allows_passthrough()
         {

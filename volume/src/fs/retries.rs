@@ -11,6 +11,7 @@ use foreread_predictor::FileId;
 
 use crate::gates::{Gates, Pass};
 use crate::handles::Handles;
+use crate::locator::Locator;
 use crate::namespace::{Namespace, id_of};
 use crate::parts::Parts;
 use crate::recent::Recent;
@@ -22,6 +23,7 @@ pub struct Retries {
     names: Arc<Namespace>,
     handles: Arc<Handles>,
     gates: Arc<Gates>,
+    locator: Arc<Locator>,
     refusals: Recent<(u32, FileId), Refusal>,
     /// While a writer is on its way back, no file is newly passed through.
     refused_writer: Recent<(), ()>,
@@ -31,6 +33,8 @@ struct Refusal {
     ino: Ino,
     writes: bool,
     reservation: Option<Pass>,
+    /// The name that a writer found absent.
+    vanished: Option<(FileId, Box<[u8]>)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +57,7 @@ impl Retries {
             names: parts.names.clone(),
             handles: parts.handles.clone(),
             gates: parts.gates.clone(),
+            locator: parts.locator.clone(),
             refusals: Recent::new(RETRY_TIME),
             refused_writer: Recent::new(RETRY_TIME),
         }
@@ -62,7 +67,8 @@ impl Retries {
         if writes {
             self.refused_writer.put((), ());
         }
-        self.refusals.put(key(call, id_of(ino)), Refusal { ino, writes, reservation: None });
+        let vanished = self.locator.take_vanished(id_of(ino)).filter(|_| writes);
+        self.refusals.put(key(call, id_of(ino)), Refusal { ino, writes, reservation: None, vanished });
         if self.handles.inode(ino).is_some() {
             self.names.write(|names| names.new_incarnation(ino));
         }
@@ -70,6 +76,15 @@ impl Retries {
 
     pub fn allows_passthrough(&self) -> bool {
         self.refused_writer.with(&(), |()| ()).is_none()
+    }
+
+    /// Whether the first try of this open found the name absent. That answer then stands, so that an open with `O_CREAT`
+    /// comes as one request, which no further change elsewhere can fail.
+    pub fn found_absent(&self, call: &Call, dir: FileId, name: &[u8]) -> bool {
+        let is_name = |refusal: &mut Refusal| {
+            refusal.vanished.as_ref().is_some_and(|gone| (gone.0, &*gone.1) == (dir, name))
+        };
+        self.refusals.with(&key(call, FileId::ROOT), is_name) == Some(true)
     }
 
     /// Call it when a lookup has found `file`.

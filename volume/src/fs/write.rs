@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foreread_fuse_shim::{Call, CopyRequest, Errno, Error, HandleId, Ino, Result};
 use foreread_predictor::FileId;
-use rustix::fs::OFlags;
+use rustix::fs::{FallocateFlags, OFlags};
 
 use crate::coherence::Coherence;
 use crate::handles::{Descriptors, Handle, Handles};
@@ -50,6 +50,9 @@ impl Writes {
         inode.update_attr(|attr| match change {
             Change::Write { offset, .. } | Change::Copy { offset, .. } => {
                 attr.size = attr.size.max(offset + written as u64)
+            }
+            Change::Allocate { offset, len, mode } if !mode.contains(FallocateFlags::KEEP_SIZE) => {
+                attr.size = attr.size.max(offset.saturating_add(len))
             }
             Change::Resize(size) => attr.size = size,
             _ => {}

@@ -21,6 +21,7 @@ use foreread_fuse_shim::{Attr, Errno, Error, HandleId, Ino, Result};
 use foreread_predictor::FileId;
 use hashbrown::HashMap;
 use parking_lot::{Condvar, Mutex};
+use rustix::fs::OFlags;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -39,6 +40,7 @@ use crate::store::Content;
 use crate::version::Version;
 
 const SHARDS: usize = 64;
+const MAX_MAPPABLE: u64 = 1 << 16;
 /// The kernel sends a release a moment after `close` has returned.
 const RELEASE_DELAY: Duration = Duration::from_millis(10);
 /// Where a flush has told of the close, busy cores are allowed for.
@@ -53,6 +55,8 @@ pub struct Handles {
     siblings: DashMap<u64, Siblings>,
     handles: DashMap<HandleId, Arc<Handle>>,
     journal: Mutex<Journal<SavedHandle>>,
+    /// The source's inode numbers of files that the kernel may still have mapped for writing, with no handle.
+    mappable: moka::sync::Cache<u64, ()>,
 }
 
 #[derive(Default)]
@@ -88,6 +92,7 @@ impl Handles {
             siblings: DashMap::new(),
             handles: DashMap::new(),
             journal: Mutex::new(journal),
+            mappable: moka::sync::Cache::new(MAX_MAPPABLE),
         })
     }
 
@@ -132,6 +137,10 @@ impl Handles {
 
     pub fn has_writer(&self, source_ino: u64) -> bool {
         self.siblings.get(&source_ino).is_some_and(|file| file.writers > 0)
+    }
+
+    pub fn may_have_writable_mapping(&self, source_ino: u64) -> bool {
+        self.mappable.contains_key(&source_ino)
     }
 
     /// Gives the handles of `file` for which `matters` holds the time to be released, if they have been closed.
@@ -187,6 +196,9 @@ impl Handles {
             siblings.inodes.iter().for_each(|sibling| sibling.set_content(None));
         }
         drop((siblings, inodes));
+        if handle.flags.contains(OFlags::RDWR) && handle.inode.is_passed_to_source() {
+            self.mappable.insert(attr.ino, ());
+        }
         self.handles.insert(handle.id, handle.clone());
         self.save(&handle);
         Ok(handle)

@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::clock::Clock;
 use crate::locator::Locator;
-use crate::namespace::{Namespace, RequestStamp};
+use crate::namespace::{Namespace, RequestStamp, is_apt_to_change};
 use crate::source::{Actor, Freshness, Source, descriptor_share};
 use crate::version::Version;
 
@@ -88,6 +88,7 @@ impl Absences {
         let extensions = self.sample_extensions.read();
         // A name beyond ASCII may match another spelling of itself.
         name.is_ascii()
+            && !is_apt_to_change(name, std::iter::empty())
             && extensions.iter().any(|other| **other != *own && is_sample(&[stem, other].concat()))
     }
 

@@ -6,6 +6,7 @@
 mod attrs;
 mod changes;
 mod dirs;
+mod kinds;
 mod table;
 mod trim;
 mod trust;
@@ -24,6 +25,7 @@ use parking_lot::{Condvar, Mutex, RwLock};
 pub use attrs::is_linked;
 pub use changes::{RequestStamp, Subject};
 pub use dirs::Listing;
+pub use kinds::{is_apt_to_change, may_be_output};
 pub use table::{Effects, Table, alias_of, id_of, kind_of, without_incarnation};
 
 use crate::events::Events;

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 pub use sequences::Ask;
 
 use crate::clock::Clock;
-use crate::fetch::{Checked, Files, Planned};
+use crate::fetch::{Checked, Files};
 use crate::metadata::{BACKGROUND, Metadata, Recency};
 use crate::namespace::Namespace;
 use crate::recent::Recent;
@@ -38,7 +38,6 @@ pub struct StartUp {
     metadata: Arc<dyn Metadata>,
     store: Arc<Store>,
     files: Arc<Files>,
-    planned: Arc<Planned>,
     clock: Clock,
     sequences: Mutex<Sequences>,
     workers: Pool,
@@ -53,7 +52,6 @@ impl StartUp {
         metadata: Arc<dyn Metadata>,
         store: Arc<Store>,
         files: Arc<Files>,
-        planned: Arc<Planned>,
         clock: Clock,
     ) -> StartUp {
         StartUp {
@@ -61,7 +59,6 @@ impl StartUp {
             metadata,
             store,
             files,
-            planned,
             clock,
             sequences: Mutex::default(),
             workers: Pool::new("start-up", MAX_WORKERS.min(descriptor_share() / 2)),
@@ -113,7 +110,7 @@ impl StartUp {
 
     /// Only an open that a later start may be spared is learned.
     pub fn note_open(self: &Arc<Self>, call: &Call, actor: &Actor, file: FileId) {
-        if self.planned.is_expected_to_stay(file) {
+        if self.names.read().is_expected_to_stay(file) {
             self.note(call, actor, Ask::Open, (file, None));
         }
     }
@@ -168,7 +165,7 @@ impl StartUp {
         let is_whole =
             checked.content.as_ref().is_some_and(|content| content.is_whole() && !content.is_outdated());
         let is_unchanged = is_shown && self.names.still_holds(file, &checked.stamp);
-        (is_whole && is_unchanged && self.planned.is_expected_to_stay(file)).then_some(checked)
+        (is_whole && is_unchanged && self.names.read().is_expected_to_stay(file)).then_some(checked)
     }
 
     /// Whether the directory has just been listed for this thread. It waits for a listing in flight.

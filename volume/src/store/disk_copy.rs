@@ -284,14 +284,14 @@ impl DiskCopy {
     }
 
     /// Retires the copy, and lets `update` rewrite its file: a reader that was passed through to it cannot be
-    /// called back, so the file must follow the source. If that fails it is emptied, rather than left wrong.
+    /// called back, so the file must follow the source.
     pub fn mirror(&self, update: impl FnOnce(&File) -> io::Result<()>) {
         let mut room = self.writing.lock();
         if std::mem::replace(&mut self.state.lock().life, Life::Retired) == Life::Sound {
             self.directory.index().delete(self.key);
         }
         let updated = self.directory.open(self.key).and_then(|file| {
-            update(&file).inspect_err(|_| _ = file.set_len(0))?;
+            update(&file)?;
             file.metadata()
         });
         match updated {
