@@ -206,11 +206,7 @@ impl StatAhead {
     fn add_workers(self: &Arc<Self>, actor: &Actor, round: &Arc<Round>) {
         let left = round.limit().saturating_sub(round.taken.load(Relaxed));
         let wanted = if round.began.elapsed() < ROUND_TIME { left.min(MAX_WORKERS) } else { 0 };
-        while round
-            .workers
-            .fetch_update(Relaxed, Relaxed, |count| (count < wanted).then_some(count + 1))
-            .is_ok()
-        {
+        for _ in round.workers.fetch_max(wanted, Relaxed)..wanted {
             let (ahead, actor, round) = (self.clone(), actor.clone(), round.clone());
             self.workers.spawn(move || {
                 ahead.work_on(&actor, &round);
