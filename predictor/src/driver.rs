@@ -15,11 +15,10 @@ pub struct Driver {
 
 /// What the caller is to do now.
 #[derive(Debug, Default)]
-#[non_exhaustive]
 pub struct Step {
     /// These come first, as the actions may need their room.
     pub evictions: Vec<FileId>,
-    /// Ranges to drop from RAM and from the kernel's page cache. What the disk has of them stays.
+    /// Ranges to drop from RAM. What the disk has of them stays.
     pub released: Vec<Extent>,
     /// The most urgent first. Each is answered by one [`Engine::finished`].
     pub actions: Vec<Action>,

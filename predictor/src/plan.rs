@@ -18,7 +18,7 @@ pub enum Action {
     Fetch { file: FileId, user: UserId, vouched: bool },
     /// Bring whole pages, within one [`crate::PIECE`], from the file's sparse copy or else from the source. With
     /// [`Tier::Disk`], that copy has room for them. With `ahead`, a reader is about to want them, so they also stay in
-    /// RAM, or in the kernel's page cache, until [`crate::Step::released`] names them.
+    /// RAM until [`crate::Step::released`] names them.
     FetchRange { extent: Extent, user: UserId, tier: Tier, ahead: bool },
     /// Check that a file has not changed, so that its next open need not.
     Revalidate { file: FileId, user: UserId, vouched: bool },

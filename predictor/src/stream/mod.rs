@@ -165,7 +165,9 @@ impl Stream {
         if scouted.is_sender(thread) {
             return;
         }
-        if scouted.expects_ranges_of(extent.file, world.now) && scouted.missed(world, extent, waited) {
+        // The job reads its first records before a scout has named any.
+        scouted.records.missed(waited);
+        if scouted.expects_ranges_of(extent.file, world.now) && scouted.missed(world, extent) {
             self.log_epochs(world);
         } else {
             self.prefetcher.large_files.missed(world, self.owner, extent, thread, waited);

@@ -14,7 +14,6 @@ use crate::{Bottleneck, Ending, EpochReport, Event, FileId, Served, Time};
 const SLOWEST_SHOWN: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Usage {
     pub opens: u64,
     /// Opens, less those with which a thread opens a file again at once, as `cv2.imread` does.
@@ -48,7 +47,6 @@ pub struct Usage {
 
 /// All of a stream's epochs together.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct StreamUsage {
     pub id: u64,
     pub opens: u64,

@@ -198,6 +198,17 @@ fn scouted_records_arrive_in_time_and_are_counted() {
 }
 
 #[test]
+fn misses_before_the_scout_has_named_a_range_count_for_its_epoch() {
+    let (mut mount, all) = (Mount::new(1, 1000 * RECORD, 0), records(1, 1000, RECORD));
+    for (id, half) in (0..).zip(all.chunks(500)) {
+        half[..10].iter().for_each(|&extent| mount.read(7, extent));
+        mount.scouted_epoch(id, half);
+        let epoch = &mount.report().streams[0].epoch;
+        assert_eq!((epoch.number, epoch.opens, epoch.hits), (id as u32 + 1, 500, 490));
+    }
+}
+
+#[test]
 fn a_file_larger_than_the_cache_keeps_a_part_on_disk() {
     let (size, all) = (5000 * RECORD, records(1, 5000, RECORD));
     for is_scouted in [true, false] {
@@ -288,8 +299,18 @@ fn a_file_that_fits_is_fetched_whole_once_its_misses_cost_more() {
     assert_eq!(mount.take_counts().fetches, 0);
     order[24..3000].chunks(12).for_each(|batch| mount.visit(7, batch));
     let counts = mount.take_counts();
-    assert!(counts.misses <= 120 && counts.source_bytes <= 401 * MIB, "{counts:?}");
+    assert!(counts.misses <= 240 && counts.source_bytes <= 402 * MIB, "{counts:?}");
     assert_eq!(mount.vouched.len(), 1);
+}
+
+#[test]
+fn a_few_long_waits_on_a_busy_machine_buy_nothing() {
+    let mut mount = Mount::new(1, 1024 * MIB, 2048 * MIB);
+    for (i, &extent) in Random(1).shuffled(&records(1, 16_000, 60_000))[..150].iter().enumerate() {
+        let waited = Duration::from_millis(if i % 10 == 9 { 500 } else { 1 });
+        mount.tell(Event::Missed { extent, reader: Reader { thread: 7, user: USER }, waited });
+    }
+    assert!(mount.in_flight.is_empty());
 }
 
 #[test]

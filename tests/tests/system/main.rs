@@ -23,6 +23,7 @@ mod notices;
 mod one_file;
 mod planned;
 mod prefetch;
+mod ranges;
 mod remount;
 mod removal;
 mod replaced_source;

@@ -11,7 +11,7 @@ use super::Checked;
 use crate::lru::{LruCache, bounded};
 use crate::single_flight::SingleFlight;
 use crate::source::{Actor, SourceFile, descriptor_share};
-use crate::store::{Content, Place, Store};
+use crate::store::{Content, Store};
 
 pub struct KeptOpen {
     store: Arc<Store>,
@@ -82,8 +82,7 @@ impl KeptOpen {
     /// The predictor counts nothing for content that has no room on disk, and so would never evict it.
     pub fn drop_unused_content(&self, file: FileId) {
         if !self.descriptors.lock().contains(&file) {
-            self.store
-                .discard_if(file, |content| content.place() == Place::ByRange && content.disk.bytes() == 0);
+            self.store.drop_if_empty(file);
         }
     }
 }

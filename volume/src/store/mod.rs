@@ -166,6 +166,12 @@ impl Store {
         }
     }
 
+    /// Lets go of a sparse copy that has nothing on disk. The room that it was promised stays, as the plan may be about
+    /// to fill it.
+    pub fn drop_if_empty(&self, file: FileId) {
+        self.remove_if(file, |content| content.place() == Place::ByRange && content.disk.bytes() == 0);
+    }
+
     pub fn discard(&self, content: &Content) {
         self.discard_if(content.file, |held| held.key == content.key);
     }

@@ -8,18 +8,18 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use crate::store::{MAX_WINDOW_FILE, Owner};
+use crate::store::Owner;
 use crate::world::World;
 use crate::{Action, Extent, FileId, Outcome, PIECE, Tier, Time, UserId};
 
 const MAX_FILES: usize = 4096;
 const MAX_THREADS: usize = 4096;
 /// A file is bought when its rent is this share of its price: the job need not wait for the purchase.
-const RENT_SHARE: f64 = 0.25;
+const RENT_SHARE: f64 = 0.5;
 /// Fewer steps from one miss to the next do not show how a file is read.
 const STEPS_TO_BUY: u32 = 12;
 /// The same for a whole stream, whose files are then taken for a dataset's.
-const STEPS_TO_VOUCH: u32 = 48;
+const STEPS_TO_VOUCH: u32 = 32;
 /// Bytes a second, until a purchase has been timed.
 const ASSUMED_BANDWIDTH: f64 = 200e6;
 const MAX_PIECES_IN_FLIGHT: u32 = 16;
@@ -87,6 +87,8 @@ impl LargeFile {
 pub struct LargeFiles {
     files: HashMap<FileId, LargeFile>,
     last_misses: HashMap<u32, Extent>,
+    /// It moves a little towards each miss's wait, and so settles at their median.
+    usual_wait: Option<Duration>,
     steps: Steps,
     /// Readers leap about in the files as only a shuffle does.
     pub is_shuffled: bool,
@@ -113,7 +115,7 @@ impl LargeFiles {
     }
 
     fn touch(&mut self, world: &World, file: FileId) -> Option<&mut LargeFile> {
-        let size = world.tree.size(file).filter(|&size| size > MAX_WINDOW_FILE)?;
+        let size = world.tree.size(file).filter(|&size| size > PIECE)?;
         if self.files.len() >= MAX_FILES && !self.files.contains_key(&file) {
             self.forget_idlest();
         }
@@ -166,49 +168,66 @@ impl LargeFiles {
     }
 
     pub fn missed(&mut self, world: &mut World, owner: Owner, extent: Extent, thread: u32, waited: Duration) {
-        if self.last_misses.len() >= MAX_THREADS {
-            self.last_misses.clear();
-        }
-        let last = self.last_misses.insert(thread, extent);
-        let Some(known) = self.touch(world, extent.file) else { return };
+        let file = extent.file;
+        let Some(size) = self.touch(world, file).map(|known| known.size) else { return };
+        let is_leap_back = self.take_step(thread, extent, size);
+        let paid = self.rent_for(waited);
+        self.old_debt = (self.old_debt - 2.0 * extent.len as f64).max(-FILES_ON_CREDIT * size as f64);
+        let is_on_its_way =
+            world.fetches.is_fetching(file) || self.purchases.iter().any(|rest| rest.file == file);
+        let price = size as f64 / self.bandwidth.unwrap_or(ASSUMED_BANDWIDTH);
+
+        let Some(known) = self.files.get_mut(&file) else { return };
         known.last_active = world.now;
         known.missed_bytes = known.missed_bytes.saturating_add(extent.len);
-        let (size, is_bought) = (known.size, known.is_bought);
-        // Across files, the offsets still compare: a reader that goes through each file leaps back once in it.
-        let is_leap_back = last.map(|last| last.offset.saturating_sub(extent.offset) > size / 8);
+        if is_on_its_way {
+            return;
+        }
         let rent = known.rent.get_or_insert(Rent { since: world.now, ..Rent::default() });
-        rent.waited = rent.waited.saturating_add(waited);
+        rent.waited = rent.waited.saturating_add(paid);
         if let Some(is_leap_back) = is_leap_back {
             rent.steps.add(is_leap_back);
         }
-        let (since, paid, steps) = (rent.since, rent.waited, rent.steps);
-        if let Some(is_leap_back) = is_leap_back.filter(|_| last.is_some_and(|last| last.file == extent.file))
-        {
+        let is_due = |rent: &mut Rent| {
+            rent.steps.all >= STEPS_TO_BUY && rent.waited.as_secs_f64() >= RENT_SHARE * price
+        };
+        let Some(Rent { since, steps, .. }) = known.rent.take_if(is_due) else { return };
+
+        // A reader that goes through the file is served by reading ahead of it.
+        let is_scattered = steps.leaps_back >= steps.all.div_ceil(8);
+        let whole = Extent { file, offset: 0, len: size };
+        if is_scattered && self.has_credit(world, size) && self.make_room(world, owner, whole, since) {
+            self.purchases.push_back(whole);
+            self.files.entry(file).and_modify(|known| known.is_bought = true);
+        }
+    }
+
+    /// Whether the thread has leapt back since its last miss, if it had one. That may have been in another file: a
+    /// reader that goes through each file then leaps back once in it.
+    fn take_step(&mut self, thread: u32, extent: Extent, size: u64) -> Option<bool> {
+        if self.last_misses.len() >= MAX_THREADS {
+            self.last_misses.clear();
+        }
+        let last = self.last_misses.insert(thread, extent)?;
+        let is_leap_back = last.offset.saturating_sub(extent.offset) > size / 8;
+        if last.file == extent.file {
             self.judge_stream(is_leap_back);
         }
-        self.old_debt = (self.old_debt - 2.0 * extent.len as f64).max(-FILES_ON_CREDIT * size as f64);
-        let price = size as f64 / self.bandwidth.unwrap_or(ASSUMED_BANDWIDTH);
-        let is_due = steps.all >= STEPS_TO_BUY && paid.as_secs_f64() >= RENT_SHARE * price;
-        if !is_due || is_bought || world.fetches.is_fetching(extent.file) {
-            return;
-        }
-        // A reader that goes through the file is served by reading ahead of it.
-        let whole = Extent { file: extent.file, offset: 0, len: size };
-        let is_scattered = steps.leaps_back >= steps.all.div_ceil(8);
-        let is_bought =
-            is_scattered && self.has_credit(world, size) && self.make_room(world, owner, whole, since);
-        if is_bought {
-            self.purchases.push_back(whole);
-        }
-        if let Some(known) = self.files.get_mut(&extent.file) {
-            (known.rent, known.is_bought) = (None, is_bought);
-        }
+        Some(is_leap_back)
+    }
+
+    /// What a miss pays. A wait far past the usual was for a core, which a purchase would not have saved.
+    fn rent_for(&mut self, waited: Duration) -> Duration {
+        let usual =
+            self.usual_wait.unwrap_or(waited).clamp(Duration::from_micros(1), Duration::from_secs(10));
+        self.usual_wait = Some(if waited > usual { usual * 5 / 4 } else { usual * 4 / 5 });
+        waited.min(2 * usual)
     }
 
     fn judge_stream(&mut self, is_leap_back: bool) {
         self.steps.add(is_leap_back);
         if self.steps.all >= STEPS_TO_VOUCH {
-            self.is_shuffled = self.steps.are_shuffled();
+            self.is_shuffled |= self.steps.are_shuffled();
             self.steps = Steps::default();
         }
     }

@@ -258,6 +258,9 @@ impl Recogniser {
     pub fn forecast(&mut self, world: &mut World, forecast: &Forecast, since: Time) {
         let unexplained_from = self.scouted.take(world, forecast, &self.journal, since);
         self.widen(world, forecast.files());
+        if self.scouted.reads_records {
+            self.lock_on(world.now, self.samples(), false);
+        }
         let early = self.journal.since(unexplained_from).filter(|seen| !seen.owned);
         for (file, tick) in early.map(|seen| (seen.open.file, seen.tick)).collect::<Vec<_>>() {
             if self.explain_by_scout(world, file, tick).is_some() {

@@ -13,21 +13,26 @@ pub struct Records {
     predicted: u64,
     misses: u64,
     stalled: Duration,
+    /// The misses since the job last moved on, and their time. They may be the first of a new epoch.
+    pending: (u64, Duration),
     epochs_ended: u32,
     /// The sums of those epochs.
     ended: StreamUsage,
 }
 
 impl Records {
-    pub fn passed(&mut self, now: Time, passed: Passed) {
+    /// `in_hand` is how many more records the job may have been reading.
+    pub fn passed(&mut self, now: Time, passed: Passed, in_hand: u32) {
+        let (misses, stalled) = std::mem::take(&mut self.pending);
+        self.misses = self.misses.saturating_add(misses.min(passed.samples + u64::from(in_hand)));
+        self.stalled = self.stalled.saturating_add(stalled);
         self.span = Some((self.span.map_or(now, |(start, _)| start), now));
         self.read = self.read.saturating_add(passed.samples);
         self.predicted += passed.predicted;
     }
 
     pub fn missed(&mut self, waited: Duration) {
-        self.misses += 1;
-        self.stalled = self.stalled.saturating_add(waited);
+        self.pending = (self.pending.0 + 1, self.pending.1.saturating_add(waited));
     }
 
     /// Each miss is taken to be of another record, so the hits are a lower bound.
@@ -45,7 +50,12 @@ impl Records {
     /// Returns the epoch that this ends, unless it had no records.
     pub fn begin_epoch(&mut self) -> Option<EpochReport> {
         let report = Some(self.epoch()).filter(|report| report.opens > 0)?;
-        *self = Records { epochs_ended: report.number, ended: self.usage(), ..Records::default() };
+        *self = Records {
+            epochs_ended: report.number,
+            ended: self.usage(),
+            pending: self.pending,
+            ..Records::default()
+        };
         Some(report)
     }
 

@@ -307,7 +307,7 @@ impl Scouted {
     }
 
     /// Takes a miss in a file of which an order names ranges. False if no order accounts for it.
-    pub fn missed(&mut self, world: &mut World, extent: Extent, waited: Duration) -> bool {
+    pub fn missed(&mut self, world: &mut World, extent: Extent) -> bool {
         let mut is_explained = false;
         for i in 0..self.loaders.len() {
             let loader = &mut self.loaders[i];
@@ -321,7 +321,6 @@ impl Scouted {
                 self.count_records(i, passed, world.now);
             }
         }
-        self.records.missed(waited);
         is_explained
     }
 
@@ -342,7 +341,7 @@ impl Scouted {
         }
         self.length = if is_new { length } else { length.max(self.length) };
         (self.is_believed, self.trust, self.trouble) = (true, MAX_TRUST, None);
-        self.records.passed(now, passed);
+        self.records.passed(now, passed, self.loaders[i].feed.spread);
     }
 
     fn sum_of_running(&self, now: Time, count: impl Fn(&Loader) -> u32) -> u32 {
