@@ -70,7 +70,7 @@ pub fn write_summary(out: &mut dyn Write, recording: &Recording) -> io::Result<(
     if !recording.imported {
         facts.push((
             "Fetched",
-            format!("{} ({})", count(recording.fetches.len(), "file"), format_size(fetched)),
+            format!("{} ({})", count(recording.fetches.len(), "read"), format_size(fetched)),
         ));
     }
     table::write_facts(out, &facts)?;
@@ -134,6 +134,7 @@ pub fn write_json_lines(out: &mut dyn Write, reader: &mut Reader<impl Read>) -> 
         "cache_bytes": header.cache_bytes,
         "memory_bytes": header.memory_bytes,
         "metadata_ttl_seconds": header.metadata_ttl.map(|ttl| ttl.as_secs_f64()),
+        "ttl_covers_all_files": header.ttl_covers_all_files,
     });
     writeln!(out, "{first}")?;
     let mut tree = Tree::default();

@@ -30,12 +30,6 @@ pub use results::{Epoch, Run, Stream};
 pub use scenario::{CacheSize, Scenario};
 pub use shared_cache::SharedCache;
 
-/// Replays a trace with foreread's predictor, as `foreread sim TRACE --policy foreread` does: with the cache
-/// that it was recorded with, or one a tenth the size of the dataset. [`Scenario`] gives more control.
-pub fn replay_trace(path: &Path) -> anyhow::Result<Run> {
-    Ok(Scenario::load(path, &Timing::default())?.run(Policy::Foreread))
-}
-
 type Micros = u64;
 
 fn micros(duration: Duration) -> Micros {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foreread_predictor::Served;
 use foreread_proto::units::{format_duration, format_rate};
 
-use crate::recording::Recording;
+use crate::recording::{Fetched, Recording};
 use crate::{Micros, quantile};
 
 /// A cold small file on NFS: a lookup, an open and a read.
@@ -42,6 +42,12 @@ pub struct Observed {
     pub peak: u64,
 }
 
+impl Fetched {
+    fn time_as_a_file(&self) -> Micros {
+        if self.is_range { self.took * TRIPS_FOR_A_FILE } else { self.took }
+    }
+}
+
 impl Observed {
     pub fn in_recording(recording: &Recording) -> Observed {
         let ahead = recording.fetches.iter().filter(|fetch| !fetch.demand && fetch.bytes <= SMALL_FILE);
@@ -50,7 +56,7 @@ impl Observed {
                 && recording.tree.size(open.file).is_none_or(|size| size <= SMALL_FILE)
         });
         let mut missed: Vec<Micros> = missed.map(|open| open.waited.into()).collect();
-        let mut ahead: Vec<Micros> = ahead.map(|fetch| fetch.took).collect();
+        let mut ahead: Vec<Micros> = ahead.map(Fetched::time_as_a_file).collect();
         let unloaded = quantile(&mut [&missed[..], &ahead].concat(), 0.002);
         let (peak, full) = busiest_second(recording, unloaded);
         // For a while after a job's first listing, the NAS's client answers lookups itself.
@@ -89,11 +95,14 @@ fn busiest_second(recording: &Recording, unloaded: Option<Micros>) -> (u64, bool
     let peak = seconds.values().copied().fold(0.0, f64::max);
     seconds.retain(|_, bytes| *bytes >= peak * 0.85);
     let busy = fetches.iter().filter(|fetch| seconds.contains_key(&(fetch.ended / SECOND)));
-    let took = quantile(&mut busy.map(|fetch| fetch.took).collect::<Vec<_>>(), 0.5);
+    let took = quantile(&mut busy.map(Fetched::time_as_a_file).collect::<Vec<_>>(), 0.5);
     let queued = took.zip(unloaded).is_some_and(|(took, unloaded)| took > 3 * unloaded);
     let mut waits: BTreeMap<u64, Micros> = seconds.keys().map(|&second| (second, 0)).collect();
     for open in opens.iter().filter(|open| open.waited > 0) {
         waits.entry(open.at / SECOND).and_modify(|sum| *sum += Micros::from(open.waited));
+    }
+    for miss in &recording.misses {
+        waits.entry(miss.ended / SECOND).and_modify(|sum| *sum += Micros::from(miss.waited));
     }
     let starved = quantile(&mut waits.into_values().collect::<Vec<_>>(), 0.4) >= Some(SECOND / 2);
     (peak as u64, peak >= 1.0 && queued && starved && seconds.len() >= 3)

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 use std::time::Duration;
 
@@ -44,9 +45,19 @@ pub struct Fetched {
     pub bytes: u64,
     pub took: Micros,
     pub demand: bool,
+    /// It took one round trip, since its file was open already.
+    pub is_range: bool,
 }
 
-/// An event that is neither an open nor a close.
+/// A read of a large file that waited.
+#[derive(Clone, Copy, Debug)]
+pub struct Missed {
+    pub ended: Micros,
+    pub thread: u32,
+    pub waited: u32,
+}
+
+/// An event that does not depend on what the cache held.
 #[derive(Clone, Debug)]
 pub struct Told {
     pub at: Micros,
@@ -60,6 +71,8 @@ pub struct Told {
 pub struct WarmStart {
     /// Each file with its size, and whether it is pinned.
     pub files: Vec<(FileId, u64, bool)>,
+    /// The parts that each sparse copy has.
+    pub ranges: Vec<(FileId, Vec<Range<u64>>)>,
     pub learned: Vec<Learned>,
 }
 
@@ -71,6 +84,7 @@ pub struct Recording {
     /// Every name that was ever told, removed or not.
     pub tree: Tree,
     pub opens: Vec<Opened>,
+    pub misses: Vec<Missed>,
     pub script: Vec<Told>,
     pub fetches: Vec<Fetched>,
     pub warm_start: WarmStart,
@@ -157,6 +171,9 @@ impl Recording {
                     self.opens[open].waited = self.opens[open].waited.saturating_add(short(waited));
                 }
             }
+            Record::Event(Event::Missed { reader, waited, .. }) => {
+                self.misses.push(Missed { ended: at, thread: reader.thread, waited: short(waited) });
+            }
             Record::Event(event) => {
                 if !matches!(event, Event::Removed { .. }) {
                     self.tree.apply(&event);
@@ -164,13 +181,29 @@ impl Recording {
                 self.script.push(Told { at, after_opens: self.opens.len(), event });
             }
             Record::Fetched { bytes, took, demand, .. } => {
-                self.fetches.push(Fetched { ended: at, bytes, took: short(took).into(), demand });
+                self.fetches.push(Fetched {
+                    ended: at,
+                    bytes,
+                    took: short(took).into(),
+                    demand,
+                    is_range: false,
+                });
             }
             Record::Restored { file, bytes, pinned } => {
                 self.tree.apply(&Event::Size { file, bytes });
                 self.warm_start.files.push((file, bytes, pinned));
             }
-            Record::FetchedRange { .. } | Record::RestoredRanges { .. } => {}
+            Record::FetchedRange { extent, took } => {
+                let took = short(took).into();
+                self.fetches.push(Fetched {
+                    ended: at,
+                    bytes: extent.len,
+                    took,
+                    demand: false,
+                    is_range: true,
+                });
+            }
+            Record::RestoredRanges { file, ranges } => self.warm_start.ranges.push((file, ranges)),
             Record::Learned(learned) => self.warm_start.learned.push(learned),
             Record::Missing { thread } => {
                 let count = pending.probes.entry(thread).or_default();

@@ -76,6 +76,7 @@ impl Scenario {
             let settings = &mut scenario.setup.settings;
             (settings.disk_bytes, settings.memory_bytes) = (mount.cache_bytes, mount.memory_bytes);
             settings.metadata_ttl = mount.metadata_ttl;
+            scenario.setup.ttl_covers_all_files = mount.ttl_covers_all_files;
         }
         Ok(scenario)
     }
@@ -96,6 +97,7 @@ impl Scenario {
             shared_cache: SharedCache::default(),
             frozen: false,
             settings,
+            ttl_covers_all_files: false,
             search_cores: SEARCH_CORES,
             cold: false,
             explain_every: None,

@@ -3,6 +3,7 @@
 //! A trace is a zstd file. A skippable frame names the format and its version, and each flush adds a frame
 //! with a checksum, so a crash loses only what was not flushed. docs/trace-format.md gives the layout.
 
+mod ids;
 mod reader;
 #[cfg(test)]
 mod tests;
@@ -36,19 +37,21 @@ pub struct Header {
     pub memory_bytes: u64,
     /// `None`: indefinite.
     pub metadata_ttl: Option<Duration>,
+    /// Otherwise it covers only the files that the plan vouches for.
+    pub ttl_covers_all_files: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
     Event(Event),
-    /// A file came from the source, for a reader that waited (`demand`) or ahead of one.
+    /// A file was opened and read on the source, for a reader that waited (`demand`) or ahead of one.
     Fetched {
         file: FileId,
         bytes: u64,
         took: Duration,
         demand: bool,
     },
-    /// A range came from the source, ahead of its reader.
+    /// One read of the source brought a range, or all of a small file.
     FetchedRange {
         extent: Extent,
         took: Duration,

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 use foreread_predictor::Time;
 use zstd::stream::read::Decoder;
 
+use super::ids::Ids;
 use super::wire::{Decoded, Fields};
 use super::{Header, MAGIC, MAX_RECORD_BYTES, MAX_TRACE_BYTES, Record, VERSION};
 use crate::units::format_size;
@@ -31,11 +32,12 @@ pub enum Error {
     Io(#[from] io::Error),
 }
 
-/// Yields each record with its time. It ends without an error where a trace was [cut off](Reader::cut_off).
+/// Yields each record with its time, and with ids that are dense, whatever the trace has. It ends without an error where a trace was [cut off](Reader::cut_off).
 pub struct Reader<R: Read> {
     input: BufReader<Decoder<'static, BufReader<R>>>,
     header: Header,
     record: Vec<u8>,
+    ids: Ids,
     records: u64,
     bytes: u64,
     micros: u64,
@@ -56,13 +58,14 @@ impl<R: Read> Reader<R> {
             input: BufReader::with_capacity(1 << 17, Decoder::new(input)?),
             header: Header::default(),
             record: Vec::new(),
+            ids: Ids::default(),
             records: 0,
             bytes: 0,
             micros: 0,
             done: false,
             cut_off: false,
         };
-        let header = if reader.fill_record()? { Fields(&reader.record).header() } else { None };
+        let header = if reader.fill_record()? { reader.fields().header() } else { None };
         reader.header = header.ok_or_else(|| reader.damaged("its header is incomplete"))?;
         Ok(reader)
     }
@@ -74,6 +77,10 @@ impl<R: Read> Reader<R> {
     /// Whether the records ran out before the end mark: the recorder crashed, or is still running.
     pub fn cut_off(&self) -> bool {
         self.cut_off
+    }
+
+    fn fields(&mut self) -> Fields<'_> {
+        Fields { rest: &self.record, ids: &mut self.ids }
     }
 
     fn damaged(&self, cause: impl ToString) -> Error {
@@ -132,7 +139,7 @@ impl<R: Read> Reader<R> {
 
     fn read(&mut self) -> Result<Option<(Time, Record)>, Error> {
         while self.fill_record()? {
-            let mut fields = Fields(&self.record);
+            let mut fields = self.fields();
             let (Some(delta), Some(decoded)) = (fields.take::<u64>(), fields.record()) else {
                 return Err(self.damaged("a field is missing or out of range"));
             };

@@ -19,6 +19,7 @@ fn header() -> Header {
         cache_bytes: 200 << 30,
         memory_bytes: 256 << 20,
         metadata_ttl: Some(Duration::from_secs(60)),
+        ttl_covers_all_files: true,
     }
 }
 
@@ -119,7 +120,7 @@ fn packed(records: &[u8]) -> Vec<u8> {
 
 #[test]
 fn version_1_reads_as_it_always_did() {
-    assert_eq!(Reader::new(VERSION_1).unwrap().header(), &header());
+    assert_eq!(Reader::new(VERSION_1).unwrap().header(), &Header { ttl_covers_all_files: false, ..header() });
     assert_eq!(read(VERSION_1).unwrap(), (first_records(), false));
 }
 
@@ -175,6 +176,16 @@ fn records_and_fields_added_later_are_skipped() {
     let (unknown, longer, end) = ([3, 5, 99, 1], [4, 2, 17, 12, 1], [2, 0, 0]);
     let trace = packed(&[&header[..], &unknown, &longer, &end].concat());
     assert_eq!(read(&trace).unwrap(), (vec![(Time::from_micros(7), Record::Dropped(12))], false));
+}
+
+#[test]
+fn high_ids_are_numbered_anew() {
+    let removed = |id| (Time::ZERO, Record::Event(Event::Removed { id: FileId(id) }));
+    let mut writer = Writer::new(Vec::new(), &header()).unwrap();
+    for (at, record) in [67_108_863, 5, 65_536, 67_108_863].map(removed) {
+        writer.write(at, &record).unwrap();
+    }
+    assert_eq!(read(&writer.finish().unwrap()).unwrap().0, [65_536, 5, 65_537, 65_536].map(removed));
 }
 
 #[test]

@@ -13,6 +13,7 @@ use foreread_predictor::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::ids::Ids;
 use super::{Header, Record};
 
 mod tag {
@@ -90,9 +91,13 @@ fn extent_fields(extent: &Extent) -> (u32, u64, u64) {
 }
 
 pub(super) fn put_header(out: &mut Vec<u8>, header: &Header) {
-    let Header { started_unix_ns, source, cache_bytes, memory_bytes, metadata_ttl } = header;
+    let Header { started_unix_ns, source, cache_bytes, memory_bytes, metadata_ttl, ttl_covers_all_files } =
+        header;
     let source = source.as_os_str().as_bytes();
-    put(out, (started_unix_ns, source, cache_bytes, memory_bytes, metadata_ttl.map(micros)));
+    put(
+        out,
+        (started_unix_ns, source, cache_bytes, memory_bytes, metadata_ttl.map(micros), ttl_covers_all_files),
+    );
 }
 
 pub(super) fn put_end(out: &mut Vec<u8>) {
@@ -175,12 +180,15 @@ fn put_hint(out: &mut Vec<u8>, user: UserId, hint: &Hint) {
 }
 
 /// What is left of a record. Each method gives `None` if the bytes are not what it expects.
-pub(super) struct Fields<'a>(pub &'a [u8]);
+pub(super) struct Fields<'a> {
+    pub rest: &'a [u8],
+    pub ids: &'a mut Ids,
+}
 
 impl<'a> Fields<'a> {
     pub fn take<T: Deserialize<'a>>(&mut self) -> Option<T> {
-        let (value, rest) = postcard::take_from_bytes(self.0).ok()?;
-        self.0 = rest;
+        let (value, rest) = postcard::take_from_bytes(self.rest).ok()?;
+        self.rest = rest;
         Some(value)
     }
 
@@ -189,7 +197,8 @@ impl<'a> Fields<'a> {
     }
 
     fn id(&mut self) -> Option<FileId> {
-        self.take().filter(|&id| id < MAX_ITEMS).map(FileId)
+        let id = self.take().filter(|&id| id < MAX_ITEMS)?;
+        Some(self.ids.dense(id))
     }
 
     fn extent(&mut self) -> Option<Extent> {
@@ -224,6 +233,7 @@ impl<'a> Fields<'a> {
             cache_bytes: self.take()?,
             memory_bytes: self.take()?,
             metadata_ttl: self.take::<Option<u64>>()?.map(Duration::from_micros),
+            ttl_covers_all_files: !self.rest.is_empty() && self.take()?,
         })
     }
 

@@ -135,6 +135,7 @@ impl ModelArgs {
         setup.nas.concurrency = self.nas_concurrency;
         setup.settings.memory_bytes = self.memory.unwrap_or(setup.settings.memory_bytes);
         setup.settings.metadata_ttl = self.metadata_ttl.map_or(setup.settings.metadata_ttl, |ttl| ttl.0);
+        setup.ttl_covers_all_files |= self.metadata_ttl.is_some();
         setup.search_cores = self.search_cores.unwrap_or(setup.search_cores);
         setup.cold = self.cold;
         Ok(scenario)

@@ -85,7 +85,12 @@ impl Description {
             let (dir, reader) = (FileId(dir), Reader { thread: 1, user: UserId(0) });
             job.listings.insert(dir, job.script.len());
             let events = [Event::Listing { dir, entries }, Event::Listed { dir, reader }];
-            job.script.extend(events.map(|event| Scripted { lead: 0, before_phase: true, event }));
+            job.script.extend(events.map(|event| Scripted {
+                lead: 0,
+                before_phase: true,
+                delay: None,
+                event,
+            }));
         };
         let entry =
             |id, name: String, kind| ListedEntry { id: FileId(id), name: name.into_bytes().into(), kind };

@@ -20,12 +20,15 @@ use crate::{Micros, counted, micros, quantile};
 /// When no reader opens anything for this long, and for several usual pauses, the job is busy elsewhere.
 const IDLE: Micros = 500_000;
 /// With readers that waited more than this share of the time, the accelerator did not set the pace.
-const STALLED_SHARE: f64 = 0.2;
+pub(super) const STALLED_SHARE: f64 = 0.2;
 /// Larger sizes are taken as this, so that sums of them cannot overflow.
-const MAX_SIZE: u64 = 1 << 37;
+pub(super) const MAX_SIZE: u64 = 1 << 37;
 
 impl Job {
     pub fn from_recording(recording: Recording, timing: &Timing) -> anyhow::Result<Job> {
+        if let Some(job) = Job::from_records(&recording, timing) {
+            return Ok(job);
+        }
         ensure!(
             !recording.opens.is_empty(),
             "the trace has no opens; record it while the job reads its data"
@@ -56,7 +59,7 @@ impl Job {
             }
             let lead = opens.get(told.after_opens).map_or(0, |open| open.at.saturating_sub(told.at));
             positions.push(told.after_opens);
-            job.script.push(Scripted { lead, before_phase: false, event: told.event });
+            job.script.push(Scripted { lead, before_phase: false, delay: None, event: told.event });
         }
         if timed || opens.iter().any(|open| open.reader.thread != opens[0].reader.thread) {
             Inference { opens: &opens, epochs: &epochs, positions: &positions, timing, timed }
@@ -114,6 +117,8 @@ impl Job {
     }
 }
 
+pub(super) const NO_STEP: &str = "the readers never waited for the accelerator, so the trace does not show its step \
+    and the replay has none; give it with --step and --batch-size";
 const UNTIMED: &str =
     "the trace has no times, so the job's pace is assumed; give it with --step and --batch-size";
 
@@ -200,11 +205,7 @@ impl Inference<'_> {
         }
         job.epochs = self.epochs.len() as u32;
         if job.batches.iter().all(|batch| batch.step == 0) && self.timing.step.is_none() {
-            job.warnings.push(
-                "the readers never waited for the accelerator, so the trace does not show its step \
-                 and the replay has none; give it with --step and --batch-size"
-                    .into(),
-            );
+            job.warnings.push(NO_STEP.into());
         } else if !self.timed && self.timing.step.is_none() {
             job.warnings.push(UNTIMED.into());
         }

@@ -7,11 +7,12 @@ pub mod epochs;
 mod generate;
 mod infer;
 mod pace;
+mod records;
 
 use std::ops::Range;
 use std::time::Duration;
 
-use foreread_predictor::{Event, FileId, Reader};
+use foreread_predictor::{Event, Extent, FileId, Reader};
 use hashbrown::HashMap;
 
 pub use generate::{Description, Loader};
@@ -82,6 +83,8 @@ pub struct Scripted {
     /// How long before the next open it happened.
     pub lead: Micros,
     pub before_phase: bool,
+    /// How long after the event before it comes by itself. `None`: not until a batch needs it.
+    pub delay: Option<Micros>,
     pub event: Event,
 }
 
@@ -97,6 +100,9 @@ pub struct Job {
     /// Where in the script each directory is first listed.
     pub listings: HashMap<FileId, usize>,
     pub manifests: HashMap<FileId, Event>,
+    /// A record inside a file has an id, as a file does, so that any cache can hold it. These are the ranges that each
+    /// reads. They have the last ids.
+    pub records: Vec<Vec<Extent>>,
     /// By id. It covers every id that the job mentions.
     pub sizes: Vec<u64>,
     /// The round trips that a reader with no cache adds for a file, by its failed lookups and its skips.
@@ -118,6 +124,12 @@ pub struct Job {
 impl Job {
     pub fn size(&self, file: FileId) -> u64 {
         self.sizes.get(file.index()).copied().unwrap_or(0)
+    }
+
+    /// What a record reads. `None` for a file.
+    pub fn record(&self, id: FileId) -> Option<&[Extent]> {
+        let first = self.sizes.len() - self.records.len();
+        self.records.get(id.index().checked_sub(first)?).map(Vec::as_slice)
     }
 
     /// Where in `opens` each of the node's opens is, in order.

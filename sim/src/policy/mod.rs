@@ -5,9 +5,7 @@ mod lru;
 mod never_replace;
 mod oracle;
 
-use foreread_predictor::{
-    Action, Driver, Event, FileId, Outcome, Placement, Settings, Step, Tier, Time, Victims,
-};
+use foreread_predictor::{Action, Driver, FileId, Outcome, Placement, Settings, Step, Tier, Time, Victims};
 use serde::Serialize;
 
 use crate::Setup;
@@ -72,8 +70,6 @@ impl Policy {
 /// One node's cache. The replay moves the bytes and knows what is held; the cache only decides. The methods
 /// mean what those of the same names do in the predictor.
 pub(crate) trait Cache {
-    fn observe(&mut self, _now: Time, _event: &Event) {}
-
     /// The open at `position` in the job has begun. It comes before any `place` that it leads to.
     fn opened(&mut self, _position: u32, _file: FileId) {}
 
@@ -86,7 +82,7 @@ pub(crate) trait Cache {
 
     fn finished(&mut self, _now: Time, _action: Action, _outcome: Outcome) {}
 
-    /// For what only the real predictor does: searches, warm starts and reports.
+    /// For what only the real predictor does: events, searches, warm starts and reports.
     fn driver(&mut self) -> Option<&mut Driver> {
         None
     }
@@ -97,10 +93,6 @@ fn on_disk(evict: Victims) -> Placement {
 }
 
 impl Cache for Driver {
-    fn observe(&mut self, now: Time, event: &Event) {
-        self.engine_mut().observe(now, event);
-    }
-
     fn place(&mut self, now: Time, file: FileId, bytes: u64) -> Placement {
         self.engine_mut().place(now, file, bytes)
     }

@@ -11,6 +11,10 @@ use crate::Micros;
 pub enum Timer {
     /// The job is between phases, and has something to tell or is about to start.
     BeforePhase,
+    /// This event of the script comes now, unless a batch has needed it already.
+    Scripted {
+        event: u32,
+    },
     FileUsed {
         worker: u32,
     },

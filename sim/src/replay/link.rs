@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use foreread_predictor::{Action, FileId};
+use foreread_predictor::{Action, Extent, FileId};
 use slab::Slab;
 
 use super::{Clock, Timer};
@@ -19,6 +19,8 @@ const SLOTS_FOR_A_NODE: u32 = 256;
 pub struct Request {
     pub node: u32,
     pub file: FileId,
+    /// `None` unless it is for a range of the file.
+    pub extent: Option<Extent>,
     /// `None` for a reader's own request.
     pub action: Option<Action>,
     /// It brings the file into the cache, rather than checking, listing or parsing it.

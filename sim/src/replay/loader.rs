@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use foreread_predictor::{Event, Served};
+use foreread_predictor::{Event, Extent, Reader, Served};
 
+use super::ranges::Wait;
 use super::{Replay, Timer};
-use crate::Micros;
+use crate::{Micros, Policy};
 
 /// A file this large is read, and worked on, while the rest of it still streams in.
 const STREAMED_BYTES: u64 = 8 << 20;
@@ -18,6 +19,9 @@ struct Worker {
     batch: Option<usize>,
     position: u32,
     opened_at: Micros,
+    /// How many of its record's ranges it has begun, and when it began the last.
+    ranges_begun: usize,
+    read_at: Micros,
 }
 
 #[derive(Default)]
@@ -35,9 +39,11 @@ pub struct Loader {
     is_stepping: bool,
     /// How much of the script the nodes have heard.
     told: usize,
+    /// How much of it may come by itself: what the recorded job had told before its next batch.
+    may_tell: usize,
 }
 
-impl Replay<'_> {
+impl<'a> Replay<'a> {
     pub(super) fn enter_phase(&mut self) {
         let Some(phase) = self.job.phases.get(self.loader.phase) else { return };
         self.loader.phase_starts = self.clock.now.saturating_add(phase.gap);
@@ -74,12 +80,42 @@ impl Replay<'_> {
         }
     }
 
+    /// A scout of records keeps pace with the batches that are handed out. So the script goes on from this batch's
+    /// place in it, at its recorded pace, up to that of the next.
+    fn tell_on(&mut self, batch: usize) {
+        if self.job.script.get(self.loader.told).is_none_or(|next| next.delay.is_none()) {
+            return;
+        }
+        let phase = &self.job.phases[self.loader.phase];
+        let own = self.job.batches[batch].told;
+        self.tell_until(own as usize);
+        let mut later = self.job.batches[batch..].iter().take(2 * phase.ahead + 1).map(|batch| batch.told);
+        let limit = later.find(|&told| told > own).unwrap_or(own) as usize;
+        self.loader.may_tell = self.loader.may_tell.max(limit);
+        self.await_scripted();
+    }
+
+    fn await_scripted(&mut self) {
+        let event = self.loader.told;
+        if let Some(delay) = self.job.script[..self.loader.may_tell].get(event).and_then(|next| next.delay) {
+            self.clock.after(delay, Timer::Scripted { event: event as u32 });
+        }
+    }
+
+    pub(super) fn scripted_is_due(&mut self, event: u32) {
+        if self.loader.told == event as usize {
+            self.tell_until(self.loader.told + 1);
+            self.await_scripted();
+        }
+    }
+
     fn hand_out(&mut self) {
         let phase = &self.job.phases[self.loader.phase];
         for batch in self.loader.next + self.loader.is_ready.len()
             ..phase.batches.end.min(self.loader.next + phase.ahead)
         {
             self.loader.is_ready.push_back(false);
+            self.tell_on(batch);
             let worker = match self.job.batches[batch].worker {
                 Some(worker) => {
                     self.loader.workers[worker as usize].queue.push_back(batch);
@@ -116,15 +152,64 @@ impl Replay<'_> {
         worker.opened_at = self.clock.now;
         let position = worker.position;
         let epoch = worker.batch.map_or(0, |batch| self.job.batches[batch].epoch);
-        let served = self.open(id % self.job.nodes, id, position);
+        worker.ranges_begun = 0;
+        let served = if self.ranges_of(id).is_some() {
+            self.open_record(id)
+        } else {
+            self.open(id % self.job.nodes, id, position)
+        };
         let counts = self.tally.of(epoch);
         counts.opens += 1;
         counts.hits += u64::from(served == Served::Hit);
         counts.late += u64::from(served == Served::Late);
     }
 
+    /// The ranges that the worker is to read one by one. Only a mount knows that a record is not a file.
+    fn ranges_of(&self, id: u32) -> Option<&'a [Extent]> {
+        let file = self.job.opens[self.loader.workers[id as usize].position as usize].file;
+        self.job.record(file).filter(|_| self.policy == Policy::Foreread)
+    }
+
+    fn open_record(&mut self, id: u32) -> Served {
+        self.warm_up(id % self.job.nodes);
+        match self.read_on(id) {
+            Some(Wait::Late) => Served::Late,
+            Some(Wait::Miss) => Served::Miss,
+            None => {
+                self.file_arrived(id);
+                Served::Hit
+            }
+        }
+    }
+
+    /// Goes on with the worker's record, up to a range that it has to wait for.
+    fn read_on(&mut self, id: u32) -> Option<Wait> {
+        let ranges = self.ranges_of(id)?;
+        loop {
+            let worker = &mut self.loader.workers[id as usize];
+            let &range = ranges.get(worker.ranges_begun)?;
+            worker.ranges_begun += 1;
+            worker.read_at = self.clock.now;
+            if let Some(wait) = self.read_range(id % self.job.nodes, id, range) {
+                return Some(wait);
+            }
+        }
+    }
+
+    /// Who the worker is, and how long it has waited for its range.
+    pub(super) fn wait_of(&self, id: u32) -> (Reader, Duration) {
+        let worker = &self.loader.workers[id as usize];
+        (
+            self.job.opens[worker.position as usize].reader,
+            Duration::from_micros(self.clock.now - worker.read_at),
+        )
+    }
+
     /// The worker has its bytes, and goes to work on them.
     pub(super) fn file_arrived(&mut self, id: u32) {
+        if self.read_on(id).is_some() {
+            return;
+        }
         let worker = &self.loader.workers[id as usize];
         let open = self.job.opens[worker.position as usize];
         let mut work = Micros::from(open.work);
@@ -144,7 +229,9 @@ impl Replay<'_> {
         let is_last = worker.position == batch.opens.end;
         self.tally.of(batch.epoch).stalled += waited as f64;
         let (node, waited) = (id % self.job.nodes, Duration::from_micros(waited));
-        self.tell(node, &Event::Close { file: open.file, reader: open.reader, waited, bytes_read: None });
+        if self.job.record(open.file).is_none() {
+            self.tell(node, &Event::Close { file: open.file, reader: open.reader, waited, bytes_read: None });
+        }
         if !is_last {
             self.open_next(id);
         } else if self.job.phases[self.loader.phase].own_steps.is_some() {

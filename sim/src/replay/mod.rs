@@ -8,7 +8,9 @@ mod clock;
 mod link;
 mod loader;
 mod node;
+mod page_set;
 mod planner;
+mod ranges;
 mod shared;
 mod tally;
 
@@ -31,6 +33,8 @@ pub struct Setup {
     pub frozen: bool,
     /// As given to a mount: the sizes are the whole of `--cache-size` and `--memory`.
     pub settings: Settings,
+    /// As when the user sets the TTL. Otherwise each open of a file that the plan has not vouched for asks the NAS.
+    pub ttl_covers_all_files: bool,
     /// Idle cores on each node, for seed searches.
     pub search_cores: u32,
     /// Ignore the files and the learned orders that the recorded mount started with.
@@ -98,6 +102,7 @@ pub(crate) fn replay_with_progress<'a>(
         }
         match timer {
             Timer::BeforePhase => replay.before_phase(),
+            Timer::Scripted { event } => replay.scripted_is_due(event),
             Timer::FileUsed { worker } => replay.file_used(worker),
             Timer::OwnStepDone { worker } => replay.batch_ready(worker),
             Timer::StepDone => replay.step_done(),
@@ -125,6 +130,7 @@ pub fn unhindered(job: &Job) -> Run {
             shared_cache: SharedCache::default(),
             frozen: false,
             settings,
+            ttl_covers_all_files: false,
             search_cores: 0,
             cold: true,
             explain_every: None,

@@ -9,6 +9,7 @@ use foreread_proto::trace::Record;
 use super::Replay;
 use super::link::{READ_SIZE, Request};
 use super::planner::Planner;
+use super::ranges::Ranges;
 use crate::Policy;
 use crate::job::Job;
 use crate::nas::TRIPS_FOR_A_FILE;
@@ -35,6 +36,9 @@ pub struct Node<'a> {
     /// Apart and dense, since an eviction cannot be foreseen and preloaded.
     held: FixedBitSet,
     unread_prefetches: FixedBitSet,
+    /// The files whose last check vouched for them.
+    vouched: FixedBitSet,
+    pub ranges: Ranges,
     pub planner: Planner,
     is_started: bool,
 }
@@ -47,7 +51,9 @@ impl<'a> Node<'a> {
             cache,
             held: FixedBitSet::with_capacity(files.len()),
             unread_prefetches: FixedBitSet::with_capacity(files.len()),
+            vouched: FixedBitSet::with_capacity(files.len()),
             files,
+            ranges: Ranges::default(),
             planner: Planner::default(),
             is_started: false,
         }
@@ -63,7 +69,7 @@ impl Replay<'_> {
         self.nodes[node as usize].files[file.index()].size
     }
 
-    fn holds(&self, node: u32, file: FileId) -> bool {
+    pub(super) fn holds(&self, node: u32, file: FileId) -> bool {
         self.nodes[node as usize].held.contains(file.index())
     }
 
@@ -77,14 +83,16 @@ impl Replay<'_> {
         preload(&self.nodes[node as usize].files, file.index());
     }
 
-    fn record(&mut self, node: u32, record: impl FnOnce() -> Record) {
+    pub(super) fn record(&mut self, node: u32, record: impl FnOnce() -> Record) {
         if let Some(tap) = self.tap.as_mut().filter(|_| node == 0) {
             tap(self.clock.time(), &record());
         }
     }
 
     pub(super) fn tell(&mut self, node: u32, event: &Event) {
-        self.nodes[node as usize].cache.observe(self.clock.time(), event);
+        if let Some(driver) = self.nodes[node as usize].cache.driver() {
+            driver.engine_mut().observe(self.clock.time(), event);
+        }
         self.record(node, || Record::Event(event.clone()));
     }
 
@@ -110,13 +118,17 @@ impl Replay<'_> {
 
     /// Gives the node what the recorded mount started with. It waits for the first open, by when the files
     /// have their names.
-    fn warm_up(&mut self, node: u32) {
+    pub(super) fn warm_up(&mut self, node: u32) {
         if std::mem::replace(&mut self.nodes[node as usize].is_started, true) || self.setup.cold {
             return;
         }
         let (job, now) = (self.job, self.clock.time());
         if let Some(engine) = self.nodes[node as usize].cache.driver().map(Driver::engine_mut) {
             job.warm_start.learned.iter().for_each(|learned| engine.restore_learned(learned));
+        }
+        for (file, ranges) in job.warm_start.ranges.iter().filter(|(file, _)| file.index() < job.sizes.len())
+        {
+            self.restore_ranges(node, *file, ranges);
         }
         for &(file, _, pinned) in
             job.warm_start.files.iter().filter(|(file, ..)| file.index() < job.sizes.len())
@@ -141,13 +153,25 @@ impl Replay<'_> {
         u32::try_from(self.clock.now / 1_000_000 + 1).unwrap_or(u32::MAX)
     }
 
+    fn note_checked(&mut self, node: u32, file: FileId, action: Option<Action>) {
+        self.file(node, file).checked = self.second();
+        let is_vouched = matches!(
+            action,
+            Some(Action::Fetch { vouched: true, .. } | Action::Revalidate { vouched: true, .. })
+        );
+        self.nodes[node as usize].vouched.set(file.index(), is_vouched);
+    }
+
     /// Baselines never check a file again, which flatters them.
-    fn is_stale(&self, state: FileState) -> bool {
+    fn is_stale(&self, node: u32, file: FileId) -> bool {
+        let Node { files, vouched, .. } = &self.nodes[node as usize];
+        let state = files[file.index()];
+        let is_covered = self.setup.ttl_covers_all_files || vouched.contains(file.index());
         let is_old =
             |ttl: Duration| u64::from(self.second() - state.checked) > ttl.as_secs() || ttl.is_zero();
         self.policy == Policy::Foreread
             && !self.is_frozen
-            && (state.checked == 0 || self.setup.settings.metadata_ttl.is_some_and(is_old))
+            && (state.checked == 0 || !is_covered || self.setup.settings.metadata_ttl.is_some_and(is_old))
     }
 
     /// Begins the open at `position`. `file_arrived` follows, at once or when the NAS has answered.
@@ -168,7 +192,7 @@ impl Replay<'_> {
         self.tell(node, &Event::Open { file, reader: open.reader, served, waited: Duration::ZERO });
         let request = match served {
             Served::Late => Some(state.fetch),
-            Served::Hit => self.is_stale(state).then(|| self.request(node, file, None, 1, None)),
+            Served::Hit => self.is_stale(node, file).then(|| self.request(node, file, None, 1, None)),
             Served::Miss => Some(self.fetch(node, file, None)),
         };
         match request {
@@ -180,7 +204,7 @@ impl Replay<'_> {
     }
 
     /// `bytes` is `None` for a request that moves no file data.
-    fn request(
+    pub(super) fn request(
         &mut self,
         node: u32,
         file: FileId,
@@ -193,6 +217,7 @@ impl Replay<'_> {
         let request = Request {
             node,
             file,
+            extent: None,
             action,
             is_fetch,
             trips,
@@ -207,7 +232,8 @@ impl Replay<'_> {
 
     fn fetch(&mut self, node: u32, file: FileId, action: Option<Action>) -> u32 {
         let bytes = self.size(node, file);
-        let mut trips = if self.opens_late() { 0 } else { TRIPS_FOR_A_FILE - 1 };
+        let is_record = self.job.record(file).is_some();
+        let mut trips = if is_record || self.opens_late() { 0 } else { TRIPS_FOR_A_FILE - 1 };
         if !self.policy.reads_ahead() {
             trips += bytes.saturating_sub(1) / READ_SIZE;
         }
@@ -222,14 +248,19 @@ impl Replay<'_> {
     pub(super) fn evict(&mut self, node: u32, files: impl IntoIterator<Item = FileId>) {
         for file in files {
             let was_wasted = self.nodes[node as usize].unread_prefetches.contains(file.index());
+            self.nodes[node as usize].ranges.evict(file);
+            if file.index() >= self.job.sizes.len() {
+                continue;
+            }
             self.set_held(node, file, false, false);
             self.tally.now().wasted += u64::from(was_wasted);
         }
     }
 
     pub(super) fn request_opened(&mut self, id: u32) {
-        let Request { node, file, is_fetch, bytes, ref waiting, .. } = self.link.requests[id as usize];
-        if !is_fetch {
+        let Request { node, file, extent, action, is_fetch, bytes, ref waiting, .. } =
+            self.link.requests[id as usize];
+        if !is_fetch || extent.is_some() {
             return if bytes == 0 {
                 self.request_done(id)
             } else {
@@ -244,7 +275,7 @@ impl Replay<'_> {
         self.evict(node, placement.evict);
         let is_held = placement.tier.is_some();
         self.set_held(node, file, is_held, is_held && !is_awaited);
-        self.file(node, file).checked = self.second();
+        self.note_checked(node, file, action);
         if placement.tier == Some(Tier::Disk) {
             self.tally.now().ssd_bytes += bytes as f64;
         }
@@ -271,6 +302,9 @@ impl Replay<'_> {
     pub(super) fn request_done(&mut self, id: u32) {
         let request = self.link.finish(&mut self.clock, id);
         self.count_traffic(&request);
+        if let Some(extent) = request.extent {
+            return self.range_arrived(id, extent, request);
+        }
         let Request { node, file, action, is_fetch, bytes, unsent, waiting, started, is_shared, .. } =
             request;
         let (job, took) = (self.job, Duration::from_micros(self.clock.now - started));
@@ -286,7 +320,7 @@ impl Replay<'_> {
         match action {
             Some(Action::List { dir, .. }) => self.tell(node, &job.script[job.listings[&dir]].event),
             Some(Action::ReadManifest { .. }) => self.tell(node, &job.manifests[&file]),
-            _ if !is_fetch => self.file(node, file).checked = self.second(),
+            _ if !is_fetch => self.note_checked(node, file, action),
             _ => {}
         }
         if let Some(action) = action {
@@ -301,11 +335,8 @@ impl Replay<'_> {
     pub(super) fn start(&mut self, node: u32, action: Action) -> Result<u32, Outcome> {
         let (job, asked) = (self.job, Some(action));
         match action {
-            Action::Fetch { file, .. } | Action::Revalidate { file, .. }
-                if file.index() >= job.sizes.len() =>
-            {
-                Err(Outcome::Refused)
-            }
+            _ if action.target().0.index() >= job.sizes.len() => Err(Outcome::Refused),
+            Action::FetchRange { extent, .. } => self.fetch_range(node, extent, action),
             Action::Fetch { file, .. }
                 if self.holds(node, file) || self.file(node, file).fetch != NO_FETCH =>
             {
@@ -325,7 +356,7 @@ impl Replay<'_> {
                     if is_held { (0, None) } else { (TRIPS_FOR_A_FILE - 1, Some(job.size(file))) };
                 Ok(self.request(node, file, asked, trips, bytes))
             }
-            Action::ReadManifest { .. } | Action::FetchRange { .. } => Err(Outcome::Refused),
+            Action::ReadManifest { .. } => Err(Outcome::Refused),
         }
     }
 }

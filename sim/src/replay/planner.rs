@@ -46,13 +46,15 @@ impl Replay<'_> {
         let now = self.clock.time();
         let mut has_news = true;
         while std::mem::take(&mut has_news) {
-            let Step { evictions, actions, tasks, wake_at, .. } = self.nodes[node as usize].cache.step(now);
+            let Step { evictions, released, actions, tasks, wake_at, .. } =
+                self.nodes[node as usize].cache.step(now);
             for action in &actions {
                 if let Action::Fetch { file, .. } = *action {
                     self.preload(node, file);
                 }
             }
             self.evict(node, evictions);
+            released.into_iter().for_each(|extent| self.nodes[node as usize].ranges.release(extent));
             for action in actions {
                 if let Err(outcome) = self.start(node, action) {
                     self.nodes[node as usize].cache.finished(now, action, outcome);

@@ -1,12 +1,15 @@
 //! Traces of real PyTorch jobs, replayed and compared with what the jobs themselves measured.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::*;
 
+fn traces() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/replay/traces")
+}
+
 fn load(name: &str) -> Scenario {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/replay/traces").join(name);
-    Scenario::load(&path, &Timing::default()).unwrap()
+    Scenario::load(&traces().join(name), &Timing::default()).unwrap()
 }
 
 /// The first 3,220 opens of `ImageFolder` with `shuffle=True`, after `torch.manual_seed(42)`.
@@ -31,4 +34,35 @@ fn a_noisy_recording_replays_as_it_ran() {
         assert_near(epoch.seconds, seconds, seconds * 0.1);
         assert_near(epoch.hit_rate, 0.995, 0.01);
     }
+}
+
+/// `record.py` made each trace, and noted what the live job measured.
+fn assert_replays_as_it_ran(kind: &str, sentence: &str) {
+    let live = std::fs::read(traces().join(format!("{kind}.json"))).unwrap();
+    let live: Vec<serde_json::Value> = serde_json::from_slice(&live).unwrap();
+    let scenario = load(&format!("{kind}.trace"));
+    let run = scenario.run(Policy::Foreread);
+    assert!(run.streams.iter().any(|stream| stream.sentence.contains(sentence)), "{:?}", run.streams);
+    assert_eq!(run.epochs.len(), live.len());
+    for (epoch, live) in run.epochs.iter().zip(live) {
+        let seconds = live["seconds"].as_f64().unwrap();
+        assert_near(epoch.seconds, seconds, seconds * 0.1);
+        assert_near(epoch.hit_rate, live["hit_rate"].as_f64().unwrap(), 0.03);
+    }
+    assert!(scenario.run(Policy::None).seconds() > run.seconds());
+}
+
+#[test]
+fn scouted_files_replay_as_they_ran() {
+    assert_replays_as_it_ran("scouted", "3,200 files an epoch; order from the scout");
+}
+
+#[test]
+fn records_replay_as_they_ran() {
+    assert_replays_as_it_ran("records", "3,200 records an epoch; order from the scout");
+}
+
+#[test]
+fn an_inferred_order_replays_as_it_ran() {
+    assert_replays_as_it_ran("inferred", "torch shuffle");
 }

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use foreread_fuse_shim::{Errno, Error, Result};
+use foreread_predictor::Extent;
 use foreread_proto::trace::Record;
 
 use super::flights::Flights;
@@ -14,7 +15,7 @@ use super::keeper::{Arrival, Destination, Keeper};
 use super::rows::Rows;
 use crate::clock::Clock;
 use crate::events::Events;
-use crate::source::{Actor, Client, Lane, PAGE, ReadMode, SourceFile, VERSION_LOST};
+use crate::source::{Actor, Client, PAGE, ReadMode, SourceFile, VERSION_LOST};
 use crate::store::{CHUNK, Content, Slot, Store, chunk_range};
 
 pub struct Ranges {
@@ -174,12 +175,9 @@ impl Ranges {
             return Err(Error::because(Errno::STALE, "the file's length has changed since it was opened"));
         }
         content.note_read_on_source(self.clock.tick());
-        let demand = actor.lane == Lane::Demand;
-        self.events.trace(Record::Fetched {
-            file: content.file,
-            bytes: bytes.len() as u64,
+        self.events.trace(Record::FetchedRange {
+            extent: Extent::new(content.file, range.clone()),
             took: start.elapsed(),
-            demand,
         });
         Ok(Arrival::stage(actor, content, range.start, bytes, destination).unconfirmed(source, slot))
     }

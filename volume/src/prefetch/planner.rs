@@ -154,7 +154,8 @@ impl Planner {
         let (file, bytes, pinned) = (content.file, content.size, row.pinned);
         if content.place() == Place::ByRange {
             let ranges: Vec<_> = row.checksums.iter().map(|checksum| checksum.start..checksum.end).collect();
-            return self.driver.engine_mut().restore_ranges(file, &ranges);
+            self.driver.engine_mut().restore_ranges(file, &ranges);
+            return self.record(Record::RestoredRanges { file, ranges });
         }
         self.driver.engine_mut().restore_file(file, bytes, pinned);
         self.record(Record::Restored { file, bytes, pinned });

@@ -47,6 +47,7 @@ impl Recorder {
             cache_bytes: config.cache_size,
             memory_bytes: config.memory,
             metadata_ttl: config.metadata_ttl,
+            ttl_covers_all_files: config.ttl_covers_all_files,
         };
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
         let file =
