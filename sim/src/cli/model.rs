@@ -19,10 +19,10 @@ const MAX_CONFIG_BYTES: u64 = 32 << 10;
 #[derive(Debug, clap::Args)]
 pub struct ModelArgs {
     /// The time of one request [default: as traced, or 5ms]
-    #[arg(long, help_heading = "The NAS", value_name = "TIME", value_parser = short_time, alias = "rtt")]
+    #[arg(long, help_heading = "The NAS", value_name = "TIME", value_parser = short_time)]
     nas_round_trip: Option<Duration>,
     /// Shared by all nodes [default: as traced if the link was full, or 10Gbit/s]
-    #[arg(long, help_heading = "The NAS", value_name = "RATE", value_parser = parse_rate, alias = "bandwidth")]
+    #[arg(long, help_heading = "The NAS", value_name = "RATE", value_parser = parse_rate)]
     nas_bandwidth: Option<u64>,
     /// Files served at once, over all nodes [default: 256 for each node]
     #[arg(long, help_heading = "The NAS", value_name = "N", value_parser = value_parser!(u32).range(1..))]

@@ -33,6 +33,7 @@ mod slowfs;
 mod source_faults;
 mod sqlite;
 mod stalls;
+mod start_up;
 mod traffic;
 mod verdict;
 mod weak_stamps;

@@ -132,10 +132,11 @@ fn readers_of_one_file_share_one_fetch() {
     let site = Site::slow(Behaviour { round_trip: Duration::from_millis(20), ..Behaviour::default() });
     for (name, size) in [("small", foreread_tests::SMALL), ("large", foreread_tests::LARGE)] {
         site.put(name, &foreread_tests::bytes(1, size));
-        let (mount, before) = (site.mount(&[]), site.nas().counters().bytes_read);
+        site.outwait(Duration::from_millis(50));
+        let mount = site.mount(&[]);
         thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(|| mount.check(name, 1, size)))));
-        let fetched = site.nas().counters().bytes_read - before;
-        assert!(fetched < 2 * size as u64, "{fetched} bytes were fetched of {size}");
+        // The NAS's own count is no guide here: unlike NFS, slowfs drops the pages in flight at each reader's open.
+        assert_eq!(mount.total("source_bytes_read"), size as u64);
         mount.unmount();
     }
 }

@@ -125,7 +125,9 @@ impl Reads {
                 && (content.is_small() || range.is_empty() || !self.is_at_rest(content))
         };
         let is_miss = || !range.is_empty() && content.gaps(range.clone()).first() == Some(range);
-        (handle.inode.shown_ago() > CHECK_INTERVAL || is_polling())
+        // What a miss has brought may be the start of a longer version.
+        let is_end_in_doubt = || range.is_empty() && handle.usage().has_missed;
+        (handle.inode.shown_ago() > CHECK_INTERVAL || is_polling() || is_end_in_doubt())
             && !self.coherence.is_trusted(&handle.inode)
             && !is_miss()
     }
@@ -170,6 +172,7 @@ impl Reads {
             span,
             destination: Destination::AfterReply,
         };
+        handle.note_miss();
         let bytes = self.ranges.read(transfer, range.clone())?;
         if let Some(reader) = handle.reader.filter(|_| !content.is_small()) {
             self.events.tell(Event::Missed {

@@ -46,6 +46,7 @@ pub struct Handle {
 pub struct Usage {
     pub waited: Duration,
     pub bytes_read: u64,
+    pub has_missed: bool,
     /// Reads that began past all that had been read.
     pub skips: u64,
     /// The end of the furthest read. One that found the end of the file counts as a byte.
@@ -112,6 +113,10 @@ impl Handle {
         usage.skips += u64::from(!read.is_empty() && read.start > usage.furthest);
         usage.bytes_read += read.end - read.start;
         usage.furthest = usage.furthest.max(read.end).max(read.start.saturating_add(1));
+    }
+
+    pub fn note_miss(&self) {
+        self.usage.lock().has_missed = true;
     }
 
     pub fn note_wait(&self, waited: Duration) {

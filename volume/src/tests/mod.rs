@@ -135,7 +135,10 @@ impl Bench {
 
     fn content(&self, path: &str) -> Result<Vec<u8>> {
         let (_, handle) = self.open(path, OFlags::RDONLY)?;
-        self.read(handle, 0, 1 << 20).inspect(|_| self.close(handle))
+        let mut content = self.read(handle, 0, 1 << 20)?;
+        content.extend(self.read(handle, content.len() as u64, 1 << 20)?);
+        self.close(handle);
+        Ok(content)
     }
 
     fn write(&self, path: &str, flags: OFlags, bytes: &[u8]) {
