@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains each value.
+# docs/operating/kubernetes.md explains these values.
 image: foreread:0.1.0
 imagePullPolicy: IfNotPresent
 imagePullSecrets: []

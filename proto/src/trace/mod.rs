@@ -1,7 +1,8 @@
 //! The trace: all that the predictor was told, so that a replay needs no access to the data.
 //!
 //! A trace is a zstd file. A skippable frame names the format and its version, and each flush adds a frame
-//! with a checksum, so a crash loses only what was not flushed. docs/trace-format.md gives the layout.
+//! with a checksum, so a crash loses only what was not flushed.
+//! docs/internals/trace-format.md gives the layout.
 
 mod ids;
 mod reader;

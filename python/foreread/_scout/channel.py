@@ -1,4 +1,4 @@
-"""Sends an order in parts, through the mount itself. `docs/hints.md` gives the layout."""
+"""Sends an order in parts, through the mount itself. `docs/internals/hint-message.md` gives the layout."""
 
 from __future__ import annotations
 

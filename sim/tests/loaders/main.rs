@@ -1,7 +1,7 @@
 //! Traces of the real loaders, replayed through the predictor with a cold cache a tenth the size of the data.
 //!
 //! `record` makes the traces from the jobs in `jobs/`. With `--nocapture` each test prints the figures of its
-//! row in docs/loaders.md.
+//! loader.
 
 use std::path::Path;
 use std::time::Duration;

@@ -209,7 +209,7 @@ fn status_says_how_the_scout_fares() {
     let site = site_at(0);
     site.dataset("train", 2, 10);
     let mount = site.mount(&[]);
-    // A message of version 1, as docs/scout.md lays it out.
+    // A message of version 1, as docs/internals/hint-message.md lays it out.
     let send = |ending: u8, paths: &[u8]| {
         let mut message = [&[1, ending][..], &[0; 18], paths].concat();
         message.resize(16_000, 0);

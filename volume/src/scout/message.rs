@@ -1,4 +1,5 @@
-//! What a scout sends. `python/foreread/_scout/channel.py` writes it, and `docs/hints.md` gives the layout.
+//! What a scout sends. `python/foreread/_scout/channel.py` writes it, and
+//! `docs/internals/hint-message.md` gives the layout.
 
 use bytes::Buf;
 use foreread_predictor::{Ending, Extent, FileId, Forecast, Read};
