@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shutil
+import subprocess
 import wave
 import zlib
 from collections.abc import Callable
@@ -16,13 +17,14 @@ HOME = Path(os.environ.get("BENCH_HOME", f"/var/tmp/foreread-bench-{os.getuid()}
 MIB = 1 << 20
 PHOTO_BYTES = 110_000
 THUMBNAIL_BYTES = 2500
+RETINANET_BYTES = 322_957
 FILES_IN_DIRECTORY = 1000
 TENSOR_BYTES = 8 * MIB
 COMMENT = b"\xff\xfe"
 MAX_COMMENT_BYTES = 60_000
 
 
-def _kept(name: str, make: Callable[[Path], None]) -> Path:
+def kept(name: str, make: Callable[[Path], None]) -> Path:
     root = HOME / "data" / name
     if not root.exists():
         print(f"(making {root})", flush=True)
@@ -64,7 +66,7 @@ def classes(count: int) -> Path:
     def make(root: Path) -> None:
         _write_photos(count, lambda at: root / f"class{at % max(2, count // FILES_IN_DIRECTORY):04}")
 
-    return _kept(f"classes-{count}", make)
+    return kept(f"classes-{count}", make)
 
 
 def thumbnails(count: int) -> Path:
@@ -73,7 +75,7 @@ def thumbnails(count: int) -> Path:
     def make(root: Path) -> None:
         _write_photos(count, lambda at: root / f"class{at // FILES_IN_DIRECTORY:04}", THUMBNAIL_BYTES)
 
-    return _kept(f"thumbnails-{count}", make)
+    return kept(f"thumbnails-{count}", make)
 
 
 def nested(count: int) -> Path:
@@ -82,7 +84,7 @@ def nested(count: int) -> Path:
     def make(root: Path) -> None:
         _write_photos(count, lambda at: root / f"datasets/photos/train/class{at % 4}")
 
-    return _kept(f"nested-{count}", make)
+    return kept(f"nested-{count}", make)
 
 
 def captioned(count: int) -> Path:
@@ -90,7 +92,7 @@ def captioned(count: int) -> Path:
         rows = [f'{path.name},"a photo, plain"\n' for path in _write_photos(count, lambda _: root)]
         (root / "metadata.csv").write_text("file_name,text\n" + "".join(rows))
 
-    return _kept(f"captioned-{count}", make)
+    return kept(f"captioned-{count}", make)
 
 
 def detection(count: int) -> Path:
@@ -99,7 +101,45 @@ def detection(count: int) -> Path:
         for path in _write_photos(count, lambda _: root / "images/train"):
             (root / "labels/train" / f"{path.stem}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
 
-    return _kept(f"detection-{count}", make)
+    return kept(f"detection-{count}", make)
+
+
+def varied_detection(count: int) -> Path:
+    """As `detection`, but no two pictures are alike, so that a batch shows which files it was made of."""
+
+    def make(root: Path) -> None:
+        rng = random.Random(count)
+        for folder in ("images/train", "labels/train"):
+            (root / folder).mkdir(parents=True)
+        for number in range(count):
+            picture = Image.frombytes("RGB", (8, 8), rng.randbytes(8 * 8 * 3)).resize((64, 64))
+            padding = rng.randbytes(rng.randrange(MAX_COMMENT_BYTES // 2, MAX_COMMENT_BYTES))
+            picture.save(root / f"images/train/{number}.jpg", comment=padding)
+            (root / f"labels/train/{number}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
+
+    return kept(f"varied-detection-{count}", make)
+
+
+def retinanet(count: int) -> Path:
+    """The files of MLPerf Storage's workload. DLIO reads them, and does not decode them."""
+
+    def make(root: Path) -> None:
+        rng = random.Random(count)
+        (root / "train").mkdir()
+        (root / "valid").mkdir()
+        for number in range(count):
+            (root / f"train/img_{number:06}_of_{count}.jpeg").write_bytes(rng.randbytes(RETINANET_BYTES))
+
+    return kept(f"retinanet-{count}", make)
+
+
+def written_by_library(python: str, format_name: str, count: int) -> Path:
+    """`python` has the library, and `writers.py` names the formats."""
+
+    def make(root: Path) -> None:
+        subprocess.run([python, "-m", "measure.writers", format_name, root, str(count)], check=True)
+
+    return kept(f"{format_name}-{count}", make)
 
 
 def concept(count: int) -> Path:
@@ -109,7 +149,7 @@ def concept(count: int) -> Path:
         for path in _write_photos(count, lambda _: root / "1_photo"):
             path.with_suffix(".txt").write_text("a plain photo")
 
-    return _kept(f"concept-{count}", make)
+    return kept(f"concept-{count}", make)
 
 
 def speech(count: int) -> Path:
@@ -125,7 +165,7 @@ def speech(count: int) -> Path:
                 file.writeframes(rng.randbytes(2 * int(16_000 * seconds)))
         (root / "durations.json").write_text(json.dumps(durations))
 
-    return _kept(f"speech-{count}", make)
+    return kept(f"speech-{count}", make)
 
 
 def weights(size: int) -> Path:
@@ -140,7 +180,7 @@ def weights(size: int) -> Path:
             file.write(len(header).to_bytes(8, "little") + header.encode())
             file.writelines(rng.randbytes(TENSOR_BYTES) for _ in spans)
 
-    return _kept(f"weights-{size // MIB}", make)
+    return kept(f"weights-{size // MIB}", make)
 
 
 def crowd(counts: tuple[int, int, int]) -> dict[int, Path]:
@@ -157,7 +197,7 @@ def crowd(counts: tuple[int, int, int]) -> dict[int, Path]:
                 # The outermost files are only ever listed or opened, and so need take no blocks.
                 file.write(name.encode() if at < counts[1] else b"")
 
-    top = _kept(f"crowd-{counts[-1]}", make)
+    top = kept(f"crowd-{counts[-1]}", make)
     return {count: top / part for count, part in roots.items()}
 
 
