@@ -35,6 +35,7 @@ pub use engine::Engine;
 pub use event::{Event, FileId, Hint, Kind, ListedEntry, Reader, Served, Time, UserId};
 pub use extent::{Extent, PAGE, PIECE};
 pub use forecast::{Arrival, Ending, Forecast, Read};
+pub use index::names::is_code_name;
 pub use plan::{Action, Outcome, PLAN_INTERVAL, Placement, Tier, Victims, disk_cost};
 pub use preload::preload;
 pub use report::{Bottleneck, EpochReport, Learned, PlanReport, StreamReport};

@@ -19,6 +19,7 @@ pub const IMAGES: Extensions =
 const AUDIO: Extensions = Extensions("wav flac mp3 ogg opus m4a aac sph");
 const VIDEO: Extensions = Extensions("mp4 avi mkv mov webm mpg mpeg");
 const ARRAYS: Extensions = Extensions("npy npz pt pth pkl h5 hdf5 mat bin safetensors dcm nii gz ply tar");
+const CODE: Extensions = Extensions("py pyc so");
 
 /// The extensions that a script which takes this one is likely to take too.
 pub fn family(extension: &[u8]) -> Option<Extensions> {
@@ -29,6 +30,13 @@ pub fn family(extension: &[u8]) -> Option<Extensions> {
 pub fn is_sample_name(text: &[u8]) -> bool {
     let extension = extension(text);
     (2..=11).contains(&extension.len()) && (family(extension).is_some() || ARRAYS.contains(extension))
+}
+
+/// Whether it is the name of a module or a shared library, such as `nn.py` or `libz.so.1.3`.
+pub fn is_code_name(name: &[u8]) -> bool {
+    let suffixes = name.split(|&byte| byte == b'.').skip(1);
+    let last_word = suffixes.filter(|suffix| !suffix.iter().all(u8::is_ascii_digit)).last();
+    last_word.is_some_and(|word| CODE.contains(word))
 }
 
 /// The name up to its last dot, and the rest with that dot.

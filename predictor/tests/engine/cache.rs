@@ -21,6 +21,15 @@ fn a_known_order_keeps_one_set_on_disk_and_passes_the_rest_through_ram() {
 }
 
 #[test]
+fn imports_set_off_no_search_and_no_fetch_of_other_modules() {
+    let mut mount = Mount::new(10_000, 400);
+    let modules: Vec<_> = (0..3000).map(|i| mount.create(&format!("lib/p{}/m{i}.pyc", i % 30))).collect();
+    let imports: Vec<_> = Random(0).shuffled(&modules).into_iter().take(500).map(|file| (1, file)).collect();
+    let counts = mount.read(&imports);
+    assert!(counts.fetches <= 500 && counts.searched.is_zero(), "{counts:?}");
+}
+
+#[test]
 fn with_no_ram_the_lookahead_goes_to_disk() {
     let mut mount = Mount::new(1000, 0);
     let (files, mut loader) = (mount.image_folder("train", 10_000, 10), Loader::default());

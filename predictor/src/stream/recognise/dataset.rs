@@ -22,10 +22,14 @@ const FREE_BUILDS: u64 = 6;
 #[derive(PartialEq, Eq)]
 enum Sort {
     Family(Extensions),
+    Code,
     Extension(Vec<u8>),
 }
 
 fn sort_of(tree: &Tree, file: FileId) -> Sort {
+    if names::is_code_name(tree.name(file)) {
+        return Sort::Code;
+    }
     let extension = names::extension(tree.name(file));
     // What follows the last dot of `1.2.840.113` or `part.0007` is no type.
     let is_type = extension.iter().any(u8::is_ascii_alphabetic) && extension.len() <= 11;
@@ -149,7 +153,9 @@ impl Dataset {
     pub fn wants_build(&self, opened: &[FileId], tick: u64) -> bool {
         let lacks =
             |list: &List| opened.iter().filter(|&&f| !list.files.contains(f)).count() * 8 > opened.len();
-        (self.is_stale || self.lists.first().is_none_or(lacks)) && !self.is_waiting && tick >= self.next_build
+        let is_due = !self.is_waiting && tick >= self.next_build;
+        // A program's imports are no epoch. With no list, no order is searched for and nothing is warmed.
+        is_due && self.sort != Sort::Code && (self.is_stale || self.lists.first().is_none_or(lacks))
     }
 
     pub fn build(&mut self, world: &mut World, user: UserId, opened: &[FileId], tick: u64) {
