@@ -40,3 +40,52 @@ fn an_edit_between_two_starts_shows_in_the_same_mount_and_in_the_next() {
         mount.unmount();
     }
 }
+
+/// As an interpreter looks for a compiled module before it reads each package. Returns those that it found.
+fn probe(mount: &Mount, between: impl Fn(usize) + Sync) -> Vec<usize> {
+    let is_compiled = |&package: &usize| {
+        between(package);
+        assert!(!names(mount.path(format!("env/package{package}"))).is_empty());
+        mount.path(format!("env/package{package}/__init__.so")).exists()
+    };
+    std::thread::scope(|scope| scope.spawn(|| (0..PACKAGES).filter(is_compiled).collect()).join().unwrap())
+}
+
+#[test]
+fn a_module_that_earlier_starts_lacked_is_found_once_it_is_made() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(2), ..Behaviour::default() });
+    (0..PACKAGES).for_each(|package| site.put(module(package, 0), b"source"));
+    site.outwait(Duration::from_millis(50));
+    let mount = site.mount(&[]);
+    for _ in 0..2 {
+        assert!(probe(&mount, |_| ()).is_empty());
+    }
+    site.put("env/package5/__init__.so", b"made elsewhere before the start");
+    let build = |package| {
+        if package == 7 {
+            fs::write(mount.path("env/package7/__init__.so"), b"made by the job").unwrap();
+        }
+    };
+    assert_eq!(probe(&mount, build), [5, 7]);
+    mount.unmount();
+}
+
+#[test]
+fn a_flag_that_another_machine_sets_in_the_middle_of_a_repeated_start_is_seen() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(2), ..Behaviour::default() });
+    (0..PACKAGES).for_each(|package| site.put(module(package, 0), b"source"));
+    site.put("run/args", b"");
+    site.outwait(Duration::from_millis(50));
+    let mount = site.mount(&[]);
+    for is_set in [false, false, true] {
+        probe(&mount, |package| {
+            if package == PACKAGES - 1 {
+                if is_set {
+                    site.put("run/ready", b"");
+                }
+                assert_eq!(mount.path("run/ready").exists(), is_set);
+            }
+        });
+    }
+    mount.unmount();
+}

@@ -77,6 +77,14 @@ impl Entries {
         })
     }
 
+    /// An import looks at the same directories thousands of times, so the kernel may keep the attributes of one at rest for
+    /// as long as its name.
+    pub fn ttl_during_a_start(&self, ino: Ino) -> Duration {
+        let names = self.names.read();
+        let is_kept = names.resolve(ino).is_ok_and(|id| names.is_dir(id) && names.is_expected_to_stay(id));
+        if is_kept && !self.client.users().acts_as_callers() { DIRECTORY_NAME } else { Duration::ZERO }
+    }
+
     /// The kernel keeps no attributes that could change through another inode, or under an open handle.
     fn may_keep_attr(&self, ino: Ino, attr: &Attr, is_trusted: bool) -> bool {
         let suits_handles = self

@@ -16,7 +16,7 @@ use crate::metadata::{Metadata, Recency, StatAhead, Step};
 use crate::namespace::{Listing, Namespace};
 use crate::parts::Parts;
 use crate::source::Client;
-use crate::start_up::{Ask, StartUp};
+use crate::start_up::StartUp;
 
 const DOTS: [&[u8]; 2] = [b".", b".."];
 
@@ -108,7 +108,7 @@ impl Listings {
 
     fn begin(&self, call: &Call, dir: FileId, handle: HandleId) -> Result<Listing> {
         let actor = self.client.actor(call)?;
-        self.start_up.note(call, &actor, Ask::List, (dir, None));
+        self.start_up.note_listing(call, &actor, dir);
         let recency = match call.can_wait && self.start_up.take_listing(call, &actor, dir) {
             true => Recency::Walk,
             false => self.stat_ahead.recency_for(call.thread, dir),

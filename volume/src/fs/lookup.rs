@@ -21,7 +21,7 @@ use crate::namespace::{Namespace, alias_of};
 use crate::parts::Parts;
 use crate::recent::Recent;
 use crate::source::{Actor, Client, Freshness, is_failure};
-use crate::start_up::{Ask, StartUp};
+use crate::start_up::StartUp;
 
 const NAME_MAX: usize = 255;
 /// A system call's requests come within this time of each other.
@@ -88,11 +88,8 @@ impl Lookups {
             self.retries.end(call, 0);
             return Err(Errno::NOENT.into());
         }
-        self.start_up.note(call, &actor, Ask::Stat, (dir, Some(name)));
         loop {
-            let found = self.metadata.find(call, &actor, dir, name, self.freshness_for(dir, name));
-            let Some((id, attr)) = found.or_else(|error| self.spare_directory(dir, name, error).map(Some))?
-            else {
+            let Some((id, attr)) = self.find(call, &actor, dir, name)? else {
                 self.events.send(Message::Record(Record::Missing { thread: call.thread }));
                 self.retries.end(call, 0);
                 return Err(Errno::NOENT.into());
@@ -114,6 +111,16 @@ impl Lookups {
                 None => call.may_wait()?,
             }
         }
+    }
+
+    fn find(&self, call: &Call, actor: &Actor, dir: FileId, name: &[u8]) -> Result<Option<(FileId, Attr)>> {
+        let found = match self.start_up.lacks(call, actor, dir, name) {
+            true => Ok(None),
+            false => self.metadata.find(call, actor, dir, name, self.freshness_for(dir, name)),
+        };
+        let found = found.or_else(|error| self.spare_directory(dir, name, error).map(Some))?;
+        self.start_up.note_lookup(call, actor, (dir, name), found.map(|(id, _)| id));
+        Ok(found)
     }
 
     /// The kernel refuses `mkdir`, `O_EXCL` and their like by itself if the lookup before them finds the name. Machines
@@ -192,7 +199,11 @@ impl Lookups {
             Err(error @ Error::Os(_)) => self.removed.with(&ino, |attr| *attr).ok_or(error),
             answer => answer,
         }?;
-        Ok(self.entries.trusted(ino).unwrap_or_else(|| self.entries.shown(ino, attr, Duration::ZERO)))
+        let ttl = match self.start_up.is_repeating(call.thread) {
+            true => self.entries.ttl_during_a_start(ino),
+            false => Duration::ZERO,
+        };
+        Ok(self.entries.trusted(ino).unwrap_or_else(|| self.entries.shown(ino, attr, ttl)))
     }
 
     fn stat_named(&self, call: &Call, actor: &Actor, ino: Ino) -> Result<Attr> {

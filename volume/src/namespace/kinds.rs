@@ -1,6 +1,6 @@
 //! Tells checkpoints, locks, logs and configs by their names. Jobs rewrite them, so nobody's word makes them samples.
 
-use foreread_predictor::FileId;
+use foreread_predictor::{FileId, is_code_name};
 
 use super::Table;
 use crate::version::Version;
@@ -17,6 +17,7 @@ const OUTPUT_WORDS: [&str; 4] = ["epoch", "optimizer", "optim", "metrics"];
 const CHECKPOINT_PREFIXES: [&str; 2] = ["checkpoint", "ckpt"];
 /// A run keeps its files at most this deep in its directory of checkpoints.
 const CHECKPOINT_DEPTH: usize = 3;
+const LIBRARY_DIRECTORIES: [&str; 3] = ["lib", "lib64", "site-packages"];
 
 fn is_one_of(part: &[u8], words: &[&str]) -> bool {
     words.iter().any(|word| part.eq_ignore_ascii_case(word.as_bytes()))
@@ -59,6 +60,17 @@ impl Table {
     pub fn is_expected_to_stay(&self, file: FileId) -> bool {
         let Some((dir, attr)) = self.parent(file).zip(self.attr(file)) else { return false };
         self.is_at_rest(dir, Version::of(&attr)) && !self.is_apt_to_change(file)
+    }
+
+    /// Whether `name`, which `dir` lacks, would be a part of a program, in a directory at rest. Imports and the dynamic
+    /// linker probe for many such names, and no job signals by making one.
+    pub fn is_expected_to_lack(&self, dir: FileId, name: &[u8]) -> bool {
+        let is_installed =
+            || self.ancestry(dir).any(|above| is_one_of(self.name(above), &LIBRARY_DIRECTORIES));
+        let is_at_rest = self.attr(dir).is_some_and(|attr| self.is_at_rest(dir, Version::of(&attr)));
+        let is_of_a_program =
+            is_code_name(name) || (is_installed() && !is_apt_to_change(name, std::iter::empty()));
+        is_at_rest && is_of_a_program
     }
 }
 

@@ -1,8 +1,8 @@
 //! Speeds up a start that repeats an earlier one, such as an import from an environment on the NAS.
 //!
-//! Its lookups, listings and opens are made side by side, just ahead of the thread. The thread's own lookups still go to the
-//! source, whose client has the answers by then. An open that was made for it serves that thread alone, so it was made after
-//! the program began, and no edit before that is missed.
+//! Its lookups, listings and opens are made side by side, just ahead of the thread. Each answer serves that thread alone, so
+//! it was got after the program began, and no edit before that is missed. The thread's own lookups of names that exist still go
+//! to the source, whose client has the answers by then.
 
 mod sequences;
 
@@ -13,25 +13,23 @@ use foreread_fuse_shim::{Call, Errno, Pool, Result};
 use foreread_predictor::{FileId, Learned, UserId};
 use parking_lot::Mutex;
 
-pub use sequences::Ask;
-
 use crate::clock::Clock;
 use crate::fetch::{Checked, Files};
 use crate::metadata::{BACKGROUND, Metadata, Recency};
-use crate::namespace::Namespace;
+use crate::namespace::{Namespace, RequestStamp, Subject};
 use crate::recent::Recent;
 use crate::single_flight::SingleFlight;
 use crate::source::{Actor, Freshness, descriptor_share, join};
 use crate::store::Store;
 use crate::version::Version;
-use sequences::{Sequences, Step};
+use sequences::{Ask, Sequences, Step};
 
 const MAX_WORKERS: usize = 64;
 /// How long an answer waits for its thread.
 const ANSWER_LIFE: Duration = Duration::from_secs(2);
 
 /// A thread, its user, and a name.
-type Key = (u32, UserId, FileId);
+type Key = (u32, UserId, Subject);
 
 pub struct StartUp {
     names: Arc<Namespace>,
@@ -44,6 +42,8 @@ pub struct StartUp {
     asking: SingleFlight<Key>,
     opened: Recent<Key, Checked>,
     listed: Recent<Key, ()>,
+    absent: Recent<Key, RequestStamp>,
+    repeating: Recent<u32, ()>,
 }
 
 impl StartUp {
@@ -65,6 +65,8 @@ impl StartUp {
             asking: SingleFlight::default(),
             opened: Recent::new(ANSWER_LIFE),
             listed: Recent::new(ANSWER_LIFE),
+            absent: Recent::new(ANSWER_LIFE),
+            repeating: Recent::new(ANSWER_LIFE),
         }
     }
 
@@ -76,31 +78,62 @@ impl StartUp {
     pub fn save(&self) {
         let mut sequences = self.sequences.lock();
         sequences.keep_recordings();
-        sequences
-            .take_unsaved()
-            .into_iter()
-            .for_each(|learned| self.store.directory().index().learn(learned));
+        self.store_new(&mut sequences);
     }
 
-    /// The caller is about to ask the source about `id`, or about `child` in it. Threads whose pids are hidden all look alike.
-    pub fn note(
+    fn store_new(&self, sequences: &mut Sequences) {
+        for learned in sequences.take_unsaved() {
+            self.store.directory().index().learn(learned);
+        }
+    }
+
+    /// Only what is expected to stay as it is may be learned. The source's client remembers what it is asked ahead, and
+    /// would otherwise hide from the thread what another machine does meanwhile.
+    pub fn note_lookup(
         self: &Arc<Self>,
         call: &Call,
         actor: &Actor,
-        ask: Ask,
-        (id, child): (FileId, Option<&[u8]>),
+        name: (FileId, &[u8]),
+        found: Option<FileId>,
     ) {
-        let Some(path) = (call.can_wait && call.thread != 0).then(|| self.names.read().path(id)).flatten()
-        else {
+        if !call.can_wait {
             return;
+        }
+        let (dir, name) = name;
+        let names = self.names.read();
+        let ask = match found {
+            Some(id) if names.is_expected_to_stay(id) => Ask::Stat,
+            None if names.is_expected_to_lack(dir, name) => Ask::Probe,
+            _ => return,
         };
+        drop(names);
+        self.note(call, actor, ask, (dir, Some(name)));
+    }
+
+    pub fn note_open(self: &Arc<Self>, call: &Call, actor: &Actor, file: FileId) {
+        if self.names.read().is_expected_to_stay(file) {
+            self.note(call, actor, Ask::Open, (file, None));
+        }
+    }
+
+    pub fn note_listing(self: &Arc<Self>, call: &Call, actor: &Actor, dir: FileId) {
+        self.note(call, actor, Ask::List, (dir, None));
+    }
+
+    /// The step is about `id`, or about `child` in it.
+    fn note(self: &Arc<Self>, call: &Call, actor: &Actor, ask: Ask, (id, child): (FileId, Option<&[u8]>)) {
+        // Threads whose pids are hidden all look alike.
+        if !call.can_wait || call.thread == 0 {
+            return;
+        }
+        let Some(path) = self.names.read().path(id) else { return };
         let path = child.map(|child| join(&path, child)).unwrap_or(path).into();
         let mut sequences = self.sequences.lock();
         let next = sequences.note(self.clock.now(), call.thread, Step { ask, path });
-        sequences
-            .take_unsaved()
-            .into_iter()
-            .for_each(|learned| self.store.directory().index().learn(learned));
+        if !next.is_empty() {
+            self.repeating.put(call.thread, ());
+        }
+        self.store_new(&mut sequences);
         drop(sequences);
         for step in next {
             let (start_up, actor, thread) = (self.clone(), actor.ahead(), call.thread);
@@ -108,56 +141,95 @@ impl StartUp {
         }
     }
 
-    /// Only an open that a later start may be spared is learned.
-    pub fn note_open(self: &Arc<Self>, call: &Call, actor: &Actor, file: FileId) {
-        if self.names.read().is_expected_to_stay(file) {
-            self.note(call, actor, Ask::Open, (file, None));
+    fn ask_ahead(&self, thread: u32, actor: &Actor, step: &Step) -> Result<()> {
+        let is_plain = |name: &&[u8]| !matches!(*name, b"" | b"." | b"..");
+        let path: Vec<&[u8]> = step.path.split(|&byte| byte == b'/').filter(is_plain).collect();
+        let key_of = |subject| (thread, actor.user.id, subject);
+        match (step.ask, path.split_last()) {
+            (Ask::Stat, Some((name, above))) => self.find(actor, self.follow(actor, above)?, name).map(drop),
+            (Ask::Probe, Some((name, above))) => {
+                let dir = self.follow(actor, above)?;
+                self.probe_ahead(key_of(Subject::name(dir, name)), actor, dir, name)
+            }
+            (Ask::Open, _) => {
+                let file = self.follow(actor, &path)?;
+                self.open_ahead(key_of(Subject::File(file)), actor, file)
+            }
+            (Ask::List, _) => {
+                let dir = self.follow(actor, &path)?;
+                self.list_ahead(key_of(Subject::File(dir)), actor, dir)
+            }
+            (Ask::Stat | Ask::Probe, None) => Ok(()),
         }
     }
 
-    fn ask_ahead(&self, thread: u32, actor: &Actor, step: &Step) -> Result<()> {
-        let id = self.find(actor, step)?;
-        let key = (thread, actor.user.id, id);
-        let Some(_turn) = (step.ask != Ask::Stat).then(|| self.asking.try_turn(key)).flatten() else {
-            return Ok(());
-        };
-        if step.ask == Ask::List {
-            self.metadata.list(&BACKGROUND, actor, id, Recency::Now)?;
-            self.listed.put(key, ());
-        } else if self.store.get(id).is_some_and(|content| content.is_whole()) {
-            let checked = self.files.check(actor, id, None)?;
+    fn probe_ahead(&self, key: Key, actor: &Actor, dir: FileId, name: &[u8]) -> Result<()> {
+        let Some(_turn) = self.asking.try_turn(key) else { return Ok(()) };
+        let stamp = self.names.read().stamp();
+        if self.find(actor, dir, name)?.is_none() {
+            self.absent.put(key, stamp);
+        }
+        Ok(())
+    }
+
+    fn open_ahead(&self, key: Key, actor: &Actor, file: FileId) -> Result<()> {
+        let Some(_turn) = self.asking.try_turn(key) else { return Ok(()) };
+        if self.store.get(file).is_some_and(|content| content.is_whole()) {
+            let checked = self.files.check(actor, file, None)?;
             self.opened.put(key, Checked { source: None, ..checked });
         }
         Ok(())
     }
 
-    /// The source is asked about the names that the table lacks, and about the last if that is the step.
-    fn find(&self, actor: &Actor, step: &Step) -> Result<FileId> {
-        let mut parts = step
-            .path
-            .split(|&byte| byte == b'/')
-            .filter(|name| !matches!(*name, b"" | b"." | b".."))
-            .peekable();
+    fn list_ahead(&self, key: Key, actor: &Actor, dir: FileId) -> Result<()> {
+        let Some(_turn) = self.asking.try_turn(key) else { return Ok(()) };
+        self.metadata.list(&BACKGROUND, actor, dir, Recency::Now)?;
+        self.listed.put(key, ());
+        Ok(())
+    }
+
+    fn find(&self, actor: &Actor, dir: FileId, name: &[u8]) -> Result<Option<FileId>> {
+        let found = self.metadata.find(&BACKGROUND, actor, dir, name, Freshness::AsShown)?;
+        Ok(found.map(|(id, _)| id))
+    }
+
+    /// The source is asked only about the names that the table lacks.
+    fn follow(&self, actor: &Actor, path: &[&[u8]]) -> Result<FileId> {
         let mut id = FileId::ROOT;
-        while let Some(name) = parts.next() {
-            let known =
-                self.names.read().child(id, name).filter(|_| step.ask != Ask::Stat || parts.peek().is_some());
+        for name in path {
+            let known = self.names.read().child(id, name);
             id = match known {
                 Some(known) => known,
-                None => {
-                    self.metadata
-                        .find(&BACKGROUND, actor, id, name, Freshness::AsShown)?
-                        .ok_or(Errno::NOENT)?
-                        .0
-                }
+                None => self.find(actor, id, name)?.ok_or(Errno::NOENT)?,
             };
         }
         Ok(id)
     }
 
+    /// Whether the thread is in the middle of a start that is known.
+    pub fn is_repeating(&self, thread: u32) -> bool {
+        self.repeating.with(&thread, |_| ()).is_some()
+    }
+
+    /// Whether the name has just been found absent for this thread, and nothing has shown a change since. It waits for a
+    /// probe in flight.
+    pub fn lacks(&self, call: &Call, actor: &Actor, dir: FileId, name: &[u8]) -> bool {
+        if !call.can_wait || !self.is_repeating(call.thread) {
+            return false;
+        }
+        let subject = Subject::name(dir, name);
+        let key = (call.thread, actor.user.id, subject);
+        self.asking.await_turn(key);
+        let Some(stamp) = self.absent.with(&key, |stamp| *stamp) else { return false };
+        let names = self.names.read();
+        names.child(dir, name).is_none()
+            && !names.has_changed(subject, &stamp)
+            && names.is_expected_to_lack(dir, name)
+    }
+
     /// The open that was made for this thread, if nothing has shown a change since. It waits for one in flight.
     pub fn take_open(&self, call: &Call, actor: &Actor, file: FileId) -> Option<Checked> {
-        let key = (call.thread, actor.user.id, file);
+        let key = (call.thread, actor.user.id, Subject::File(file));
         self.asking.await_turn(key);
         let checked = self.opened.take(&key)?;
         let is_shown =
@@ -170,7 +242,7 @@ impl StartUp {
 
     /// Whether the directory has just been listed for this thread. It waits for a listing in flight.
     pub fn take_listing(&self, call: &Call, actor: &Actor, dir: FileId) -> bool {
-        let key = (call.thread, actor.user.id, dir);
+        let key = (call.thread, actor.user.id, Subject::File(dir));
         self.asking.await_turn(key);
         self.listed.take(&key).is_some()
     }

@@ -32,6 +32,8 @@ pub enum Ask {
     Stat,
     List,
     Open,
+    /// A lookup of a name that was absent.
+    Probe,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
