@@ -19,6 +19,7 @@ from torch.utils import data
 
 import foreread
 from foreread import _stream
+from foreread._scout.probes import Probes
 
 
 def shuffled(dataset, **options):
@@ -374,3 +375,10 @@ def test_a_sampler_that_changes_its_mind_gets_a_new_scout(site, run_job):
 
     run_job(job)
     site.assert_read_ahead(0.9)
+
+
+def test_a_probe_for_a_missing_companion_is_answered_without_the_mount(tmp_path):
+    probes = Probes()
+    answers = {probes.example_for(os.fsencode(tmp_path / f"{number}.npy")) for number in range(20)}
+    ((example, is_file),) = answers
+    assert not (is_file or os.path.lexists(example) or example.startswith(os.fsencode(tmp_path)))

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 
 MAX_SHAPES = 1024
 CHECK_GROWTH = 4
+# It answers for missing paths, since a mount asks its source about one each time.
+MISSING = b"/proc/self/missing"
 
 
 @dataclass
@@ -40,8 +42,9 @@ class Probes:
         if shape is None:
             if len(self._shapes) >= MAX_SHAPES:
                 self._shapes.clear()
+            kind = _kind(path)
             # It is no link, so `realpath` leaves the paths that it answers for as they are.
-            shape = self._shapes[key] = Shape(_kind(path), os.path.realpath(path))
+            shape = self._shapes[key] = Shape(kind, os.path.realpath(path) if kind else MISSING)
         elif shape.example:
             shape.count += 1
             if shape.count == shape.next_check:
