@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+import sys
 import time
 import zlib
 from contextlib import contextmanager
@@ -32,6 +33,23 @@ def mounted(source, point, cache, *flags):
         finally:
             sidecar.kill()
             subprocess.run(["fusermount3", "-uz", point], capture_output=True)
+
+
+@contextmanager
+def run_python(site, script, *arguments, python_path=(), **options):
+    """Under `foreread run`, with a second mount of the site's source. Yields the process and that mount."""
+    work = site.source.parent
+    (work / "second").mkdir(exist_ok=True)
+    (work / "job.py").write_text(script)
+    mount = [site.source, work / "second", "--cache-dir", work / "second cache"]
+    command = [BINARY, "run", *mount, "--", sys.executable, work / "job.py", *arguments]
+    path = os.pathsep.join(map(str, [*python_path, Path(__file__).parent]))
+    environment = os.environ | {"PYTHONPATH": path}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options) as run:
+        try:
+            yield run, work / "second"
+        finally:
+            run.terminate()
 
 
 def make_files(root, count=FILES, pattern="images/{group}/{number}.jpg", content=None):

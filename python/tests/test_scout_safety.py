@@ -27,6 +27,7 @@ from support import (
     draws,
     is_scout,
     make_files,
+    run_python,
     scouts,
     seed_all,
     train,
@@ -218,23 +219,6 @@ def test_an_abandoned_epoch_leaves_no_scout(site, run_job):
         return len(running), scouts()
 
     assert run_job(job) == (1, [])
-
-
-@contextlib.contextmanager
-def run_python(site, script, *arguments, python_path=(), **options):
-    """Under `foreread run`, with a second mount of the site's source. Yields the process and that mount."""
-    work = site.source.parent
-    (work / "second").mkdir(exist_ok=True)
-    (work / "job.py").write_text(script)
-    mount = [site.source, work / "second", "--cache-dir", work / "second cache"]
-    command = [BINARY, "run", *mount, "--", sys.executable, work / "job.py", *arguments]
-    path = os.pathsep.join(map(str, [*python_path, Path(__file__).parent]))
-    environment = os.environ | {"PYTHONPATH": path}
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True, **options) as run:
-        try:
-            yield run, work / "second"
-        finally:
-            run.terminate()
 
 
 JOB = """

@@ -2,10 +2,13 @@
 
 import os
 import random
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
-from support import Files, checksum, is_scout, make_files, scouts, seed_all
+from support import Files, checksum, is_scout, make_files, run_python, scouts, seed_all
 from torch.utils import data
 
 from foreread._scout import shadow
@@ -78,6 +81,38 @@ def test_drawn_files_are_read_ahead_and_the_batches_stay_the_same(
         lambda: job(site.source, checksum), scout=False
     )
     site.assert_foreseen(0.7)
+
+
+JOB = """
+import os, sys, support, torch, test_scout_shadows as tests
+
+# A worker runs this too. On a busy machine a shadow would get no time.
+os.sched_setscheduler = lambda *_: None
+if scout := sys.modules.get("_foreread_scout.shadow"):
+    scout.LEAD_FILES = 64
+
+if __name__ == "__main__":
+    kind, batch_size, method, read, root, *names = sys.argv[1:]
+    support.seed_all()
+    dataset = getattr(tests, kind)(root, names, getattr(tests, read))
+    options = dict(num_workers=2, multiprocessing_context=method, persistent_workers=True, collate_fn=list)
+    loader = torch.utils.data.DataLoader(dataset, int(batch_size), **options)
+    print([list(loader) for _ in range(2)])
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch_size", "method"), [("Mosaic", "2", "spawn"), ("Stream", "8", "forkserver")]
+)
+def test_a_worker_that_is_no_fork_of_the_job_has_a_shadow(kind, batch_size, method, site, tmp_path):
+    names = make_files(site.source, COUNT)
+    loader, tests = [kind, batch_size, method], Path(__file__).parent
+    with run_python(site, JOB, *loader, "slowly", site.mount, *names, python_path=[tests.parent]) as (run, _):
+        output = run.communicate()[0]
+    site.assert_foreseen(0.7)
+    environment = os.environ | {"PYTHONPATH": f"{tests.parent}:{tests}"}
+    command = [sys.executable, tmp_path / "job.py", *loader, "checksum", site.source, *names]
+    assert output == subprocess.check_output(command, env=environment, text=True)
 
 
 def test_a_job_that_does_not_wait_has_no_shadow(site, run_job):
