@@ -338,6 +338,41 @@ fn shards_that_are_read_a_few_at_a_time_replace_one_another() {
 }
 
 #[test]
+fn shards_that_are_opened_long_before_they_are_read_take_no_room() {
+    let (mut mount, all) = (Mount::new(40, 400 * RECORD, 100 * MIB), records(40, 400, RECORD));
+    let (shards, reader) = (all.chunks(400).collect::<Vec<_>>(), Reader { thread: 7, user: USER });
+    let (served, waited) = (Served::Miss, Duration::ZERO);
+    for shard in &shards {
+        mount.tell(Event::Open { file: shard[0].file, reader, served, waited });
+    }
+    for (seed, shard) in (0..).zip(Random(1).shuffled(&shards)) {
+        Random(seed).shuffled(shard).into_iter().for_each(|record| mount.read(7, record));
+        mount.tell(Event::Close { file: shard[0].file, reader, waited, bytes_read: Some(400 * RECORD) });
+    }
+    let counts = mount.take_counts();
+    assert!(counts.misses <= counts.reads / 20, "{counts:?}");
+}
+
+#[test]
+fn a_shard_is_bought_at_its_first_miss_for_as_long_as_shards_are_read_in_full() {
+    let (mut mount, all) = (Mount::new(100, 400 * RECORD, 400 * MIB), records(100, 400, RECORD));
+    let mut shards = (0..).zip(Random(1).shuffled(&all.chunks(400).collect::<Vec<_>>()));
+    let mut read = |count: usize, records_of_each: usize| {
+        for (seed, shard) in shards.by_ref().take(count) {
+            mount.visit(7, &Random(seed).shuffled(shard)[..records_of_each]);
+            mount.wait(Duration::from_millis(400));
+        }
+        mount.take_counts()
+    };
+    read(10, 400);
+    let in_full = read(20, 400);
+    assert!(in_full.misses <= 20 * 3, "{in_full:?}");
+    read(40, 2);
+    let glances = read(30, 2);
+    assert!(glances.source_bytes <= 30 * 2 * RECORD, "{glances:?}");
+}
+
+#[test]
 fn frames_from_many_videos_draw_little_more_than_they_use() {
     let (mut mount, mut random) = (Mount::new(200, 6 * MIB, 120 * MIB), Random(1));
     let mut used = 0;

@@ -2,6 +2,7 @@
 //!
 //! It is the ski-rental problem. Each miss pays rent, and a file is *bought*, that is, fetched whole, once its rent
 //! nears the time that this takes. A purchase needs room, and stops being made while earlier ones go unread.
+//! While they are read, as the shards of a shuffle are, the next file is bought at its first miss.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -27,6 +28,11 @@ const MAX_PIECES_IN_FLIGHT: u32 = 16;
 const LEFT_AFTER: Duration = Duration::from_secs(2);
 /// Purchases stop while they exceed twice what was read of them by this many files.
 const FILES_ON_CREDIT: f64 = 4.0;
+/// After so many purchases in a row have paid, no rent is waited for.
+const PAID_TO_TRUST: u32 = 3;
+/// The shares of a stream's disk that the files in use may take. A file that has paid its rent comes first.
+const ROOM_FOR_RENT: f64 = 0.75;
+const ROOM_ON_TRUST: f64 = 0.5;
 /// An open after a longer pause begins another visit to the file.
 const VISIT_PAUSE: Duration = Duration::from_millis(200);
 /// The weight of each earlier visit in the share that is read.
@@ -94,6 +100,9 @@ pub struct LargeFiles {
     pub is_shuffled: bool,
     /// Of the files that are no longer in the table, less what misses have paid off.
     old_debt: f64,
+    paid_in_a_row: u32,
+    /// What the latest handle read, of those whose reads were seen.
+    handle_bytes: Option<u64>,
     /// What is left to fetch of each purchase.
     purchases: VecDeque<Extent>,
     pieces_in_flight: u32,
@@ -119,12 +128,12 @@ impl LargeFiles {
         if self.files.len() >= MAX_FILES && !self.files.contains_key(&file) {
             self.forget_idlest();
         }
+        let is_lost = |known: &LargeFile| known.is_bought && (known.size != size || !world.store.holds(file));
+        if self.files.get(&file).is_some_and(is_lost) {
+            self.forget(file);
+        }
         let known =
             self.files.entry(file).or_insert(LargeFile { is_newly_visited: true, ..LargeFile::default() });
-        if known.is_bought && (known.size != size || !world.store.holds(file)) {
-            self.old_debt += known.debt();
-            *known = LargeFile::default();
-        }
         known.size = size;
         Some(known)
     }
@@ -138,7 +147,11 @@ impl LargeFiles {
     }
 
     fn forget(&mut self, file: FileId) {
-        self.old_debt += self.files.remove(&file).map_or(0.0, |known| known.debt());
+        let debt = self.files.remove(&file).map_or(0.0, |known| known.debt());
+        self.old_debt += debt;
+        if debt > 0.0 {
+            self.paid_in_a_row = 0;
+        }
     }
 
     pub fn opened(&mut self, world: &World, file: FileId) {
@@ -149,22 +162,37 @@ impl LargeFiles {
     }
 
     pub fn closed(&mut self, world: &World, file: FileId, bytes_read: Option<u64>) {
-        let Some(known) = self.touch(world, file) else { return };
-        known.last_active = world.now;
-        if known.is_bought {
-            // Unseen, a handle is taken to read what earlier ones did. One that lasted through it all read plenty.
-            let usual = if known.opens > 1 { known.missed_bytes / known.opens } else { known.size };
-            known.used_bytes = known.used_bytes.saturating_add(bytes_read.unwrap_or(usual));
-        }
+        self.note_use(world, file, bytes_read);
         // With no bytes, the kernel's own pages may have served the reader.
         let Some(bytes) = bytes_read.filter(|&bytes| bytes > 0) else { return };
+        let Some(known) = self.touch(world, file) else { return };
         let (size, is_new_visit) = (known.size, std::mem::take(&mut known.is_newly_visited));
+        self.handle_bytes = Some(bytes);
         if is_new_visit {
             self.read_bytes *= VISIT_FADING;
             self.visited_bytes = self.visited_bytes * VISIT_FADING + size as f64;
             self.visits = self.visits.saturating_add(1);
         }
         self.read_bytes += bytes.min(size) as f64;
+    }
+
+    fn note_use(&mut self, world: &World, file: FileId, bytes_read: Option<u64>) {
+        let handle_bytes = self.handle_bytes;
+        let Some(known) = self.touch(world, file) else { return };
+        known.last_active = world.now;
+        if !known.is_bought {
+            return;
+        }
+        // Unseen, a handle is taken to read what earlier ones did.
+        let usual = match known.opens {
+            0 | 1 => handle_bytes.unwrap_or(known.size),
+            opens => known.missed_bytes / opens,
+        };
+        let was_owing = known.debt() > 0.0;
+        known.used_bytes = known.used_bytes.saturating_add(bytes_read.unwrap_or(usual));
+        if was_owing && known.debt() <= 0.0 {
+            self.paid_in_a_row = self.paid_in_a_row.saturating_add(1);
+        }
     }
 
     pub fn missed(&mut self, world: &mut World, owner: Owner, extent: Extent, thread: u32, waited: Duration) {
@@ -183,6 +211,16 @@ impl LargeFiles {
         if is_on_its_way {
             return;
         }
+        let (whole, is_first_miss) =
+            (Extent { file, offset: 0, len: size }, known.missed_bytes == extent.len);
+        if is_first_miss && self.is_shuffled && self.paid_in_a_row >= PAID_TO_TRUST {
+            let since = world.now.saturating_sub(LEFT_AFTER);
+            if self.buy(world, owner, whole, since, ROOM_ON_TRUST) {
+                return;
+            }
+        }
+
+        let Some(known) = self.files.get_mut(&file) else { return };
         let rent = known.rent.get_or_insert(Rent { since: world.now, ..Rent::default() });
         rent.waited = rent.waited.saturating_add(paid);
         if let Some(is_leap_back) = is_leap_back {
@@ -195,11 +233,19 @@ impl LargeFiles {
 
         // A reader that goes through the file is served by reading ahead of it.
         let is_scattered = steps.leaps_back >= steps.all.div_ceil(8);
-        let whole = Extent { file, offset: 0, len: size };
-        if is_scattered && self.has_credit(world, size) && self.make_room(world, owner, whole, since) {
-            self.purchases.push_back(whole);
-            self.files.entry(file).and_modify(|known| known.is_bought = true);
+        if is_scattered {
+            self.buy(world, owner, whole, since, ROOM_FOR_RENT);
         }
+    }
+
+    /// False if there is no credit or no room for it.
+    fn buy(&mut self, world: &mut World, owner: Owner, whole: Extent, since: Time, share: f64) -> bool {
+        let can_buy = self.has_credit(world, whole.len) && self.make_room(world, owner, whole, since, share);
+        if can_buy {
+            self.purchases.push_back(whole);
+            self.files.entry(whole.file).and_modify(|known| known.is_bought = true);
+        }
+        can_buy
     }
 
     /// Whether the thread has leapt back since its last miss, if it had one. That may have been in another file: a
@@ -239,23 +285,26 @@ impl LargeFiles {
         self.old_debt + debt <= FILES_ON_CREDIT * size as f64
     }
 
-    /// Gives the whole file room on disk. It replaces files that have been idle for as long as it has paid rent, but
-    /// only if those in use meanwhile fit together. Otherwise each purchase would undo another.
-    fn make_room(&mut self, world: &mut World, owner: Owner, whole: Extent, since: Time) -> bool {
+    /// Gives the whole file room on disk. It replaces files that have been idle `since` then, but only if those in use
+    /// meanwhile fit in `share` of the disk. Otherwise each purchase would undo another.
+    fn make_room(&mut self, world: &mut World, owner: Owner, whole: Extent, since: Time, share: f64) -> bool {
         let store = &mut world.store;
         let needed = whole.len.saturating_sub(store.room_of(whole.file));
         let mut lacking = needed.saturating_sub(store.room_for_segments(owner, needed));
         if lacking > 0 {
-            let is_in_use =
-                |file: FileId, known: &LargeFile| known.last_active >= since || store.is_open(file);
+            // Hits are not seen, so an open file that was bought may be in use. Any other would be missing.
+            let is_in_use = |file: FileId, known: &LargeFile| {
+                known.last_active >= since || (known.is_bought && store.is_open(file))
+            };
             let in_use = self.files.iter().filter(|&(&file, known)| is_in_use(file, known));
             let working_set = in_use.map(|(_, known)| known.size).fold(0, u64::saturating_add);
-            let is_spare = |file| store.owner(file) == owner && store.is_evictable(file);
+            let is_spare =
+                |file| store.owner(file) == owner && store.is_evictable(file) && !store.is_open(file);
             let idle = self.files.iter().filter(|&(&file, known)| !is_in_use(file, known) && is_spare(file));
             let mut idle: Vec<_> = idle.map(|(&file, known)| (known.last_active, file)).collect();
             idle.sort_unstable_by(|a, b| b.cmp(a));
             let spare: u64 = idle.iter().map(|&(_, file)| store.room_of(file)).sum();
-            if working_set > store.disk_share(owner) / 4 * 3 || spare < lacking {
+            if working_set as f64 > share * store.disk_share(owner) as f64 || spare < lacking {
                 return false;
             }
             while lacking > 0
