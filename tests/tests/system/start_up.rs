@@ -1,6 +1,7 @@
 //! A start that repeats an earlier one has its opens made ahead, and still misses no edit.
 
 use std::fs;
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -87,5 +88,39 @@ fn a_flag_that_another_machine_sets_in_the_middle_of_a_repeated_start_is_seen() 
             }
         });
     }
+    mount.unmount();
+}
+
+/// As an interpreter checks each module's source against its bytecode. Returns their sizes.
+fn check_sources(mount: &Mount, between: impl Fn(usize) + Sync) -> Vec<u64> {
+    let size = |package| {
+        // Longer than a tick of the mount's clock, so that the answers from earlier in this start count.
+        std::thread::sleep(Duration::from_millis(30));
+        between(package);
+        assert!(!names(mount.path(format!("env/package{package}"))).is_empty());
+        fs::metadata(mount.path(module(package, 0))).unwrap().len()
+    };
+    let packages = (0..PACKAGES).chain([PACKAGES - 1]);
+    std::thread::scope(|scope| scope.spawn(|| packages.map(size).collect()).join().unwrap())
+}
+
+#[test]
+fn a_stat_in_a_repeated_start_shows_earlier_edits_and_the_job_s_own() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(2), ..Behaviour::default() });
+    (0..PACKAGES).for_each(|package| site.put(module(package, 0), b"1"));
+    site.outwait(Duration::from_millis(50));
+    let mount = site.mount(&[]);
+    for _ in 0..2 {
+        assert_eq!(check_sources(&mount, |_| ()), [1; PACKAGES + 1]);
+    }
+    fs::write(site.behind(module(6, 0)), b"22").unwrap();
+    site.outwait(Duration::from_millis(50));
+    let edit = |package| {
+        if package == 7 {
+            let mut last = fs::File::options().append(true).open(mount.path(module(7, 0))).unwrap();
+            last.write_all(b"more").unwrap();
+        }
+    };
+    assert_eq!(check_sources(&mount, edit), [1, 1, 1, 1, 1, 1, 2, 5, 9]);
     mount.unmount();
 }

@@ -114,13 +114,20 @@ impl Lookups {
     }
 
     fn find(&self, call: &Call, actor: &Actor, dir: FileId, name: &[u8]) -> Result<Option<(FileId, Attr)>> {
-        let found = match self.start_up.lacks(call, actor, dir, name) {
-            true => Ok(None),
-            false => self.metadata.find(call, actor, dir, name, self.freshness_for(dir, name)),
+        let found_ahead = self.start_up.child(call, dir, name).filter(|(_, attr)| self.may_reuse(attr));
+        let found = match found_ahead {
+            Some(found) => Ok(Some(found)),
+            None if self.start_up.lacks(call, actor, dir, name) => Ok(None),
+            None => self.metadata.find(call, actor, dir, name, self.freshness_for(dir, name)),
         };
         let found = found.or_else(|error| self.spare_directory(dir, name, error).map(Some))?;
         self.start_up.note_lookup(call, actor, (dir, name), found.map(|(id, _)| id));
         Ok(found)
+    }
+
+    /// Whether attributes from earlier in a start will do. With several users, they may be those that another one got.
+    fn may_reuse(&self, attr: &Attr) -> bool {
+        !self.client.users().acts_as_callers() && !self.handles.has_writer(attr.ino)
     }
 
     /// The kernel refuses `mkdir`, `O_EXCL` and their like by itself if the lookup before them finds the name. Machines
@@ -208,7 +215,8 @@ impl Lookups {
 
     fn stat_named(&self, call: &Call, actor: &Actor, ino: Ino) -> Result<Attr> {
         let id = self.names.read().resolve(ino)?;
-        let attr = self.metadata.stat(call, actor, id)?;
+        let found_ahead = self.start_up.attr(call, id).filter(|attr| self.may_reuse(attr));
+        let attr = found_ahead.map_or_else(|| self.metadata.stat(call, actor, id), Ok)?;
         // Another file may have taken the name.
         self.names.read().resolve(ino).map(|_| attr)
     }

@@ -1,8 +1,10 @@
 //! Tells checkpoints, locks, logs and configs by their names. Jobs rewrite them, so nobody's word makes them samples.
 
+use foreread_fuse_shim::Attr;
 use foreread_predictor::{FileId, is_code_name};
 
 use super::Table;
+use crate::clock::Tick;
 use crate::version::Version;
 
 const CHANGING_EXTENSIONS: [&str; 15] = [
@@ -65,12 +67,26 @@ impl Table {
     /// Whether `name`, which `dir` lacks, would be a part of a program, in a directory at rest. Imports and the dynamic
     /// linker probe for many such names, and no job signals by making one.
     pub fn is_expected_to_lack(&self, dir: FileId, name: &[u8]) -> bool {
+        let is_at_rest = self.attr(dir).is_some_and(|attr| self.is_at_rest(dir, Version::of(&attr)));
+        is_at_rest && self.is_of_a_program(dir, name)
+    }
+
+    /// The attributes of a part of a program that is at rest, if the source gave them after `began`.
+    pub fn program_attr_since(&self, id: FileId, began: Tick) -> Option<Attr> {
+        let (attr, checked) = (self.attr(id)?, self.checked(id));
+        let is_current = checked > began
+            && self.remaining(checked).is_some()
+            && !self.changes.under_another_name(&attr, id, checked);
+        let is_of_a_program = self.is_of_a_program(self.parent(id)?, self.name(id));
+        (is_current && is_of_a_program && self.is_expected_to_stay(id)).then_some(attr)
+    }
+
+    fn is_of_a_program(&self, dir: FileId, name: &[u8]) -> bool {
         let is_installed =
             || self.ancestry(dir).any(|above| is_one_of(self.name(above), &LIBRARY_DIRECTORIES));
-        let is_at_rest = self.attr(dir).is_some_and(|attr| self.is_at_rest(dir, Version::of(&attr)));
-        let is_of_a_program =
-            is_code_name(name) || (is_installed() && !is_apt_to_change(name, std::iter::empty()));
-        is_at_rest && is_of_a_program
+        is_code_name(name)
+            || name == b"__pycache__"
+            || (is_installed() && !is_apt_to_change(name, std::iter::empty()))
     }
 }
 

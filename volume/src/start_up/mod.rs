@@ -1,7 +1,7 @@
 //! Speeds up a start that repeats an earlier one, such as an import from an environment on the NAS.
 //!
 //! Its lookups, listings and opens are made side by side, just ahead of the thread. Each answer serves that thread alone, so
-//! it was got after the program began, and no edit before that is missed. The thread's own lookups of names that exist still go
+//! it was got after the program began, and no edit before that is missed. Lookups of what is no part of a program still go
 //! to the source, whose client has the answers by then.
 
 mod sequences;
@@ -9,11 +9,11 @@ mod sequences;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foreread_fuse_shim::{Call, Errno, Pool, Result};
+use foreread_fuse_shim::{Attr, Call, Errno, Pool, Result};
 use foreread_predictor::{FileId, Learned, UserId};
 use parking_lot::Mutex;
 
-use crate::clock::Clock;
+use crate::clock::{Clock, Tick};
 use crate::fetch::{Checked, Files};
 use crate::metadata::{BACKGROUND, Metadata, Recency};
 use crate::namespace::{Namespace, RequestStamp, Subject};
@@ -43,7 +43,8 @@ pub struct StartUp {
     opened: Recent<Key, Checked>,
     listed: Recent<Key, ()>,
     absent: Recent<Key, RequestStamp>,
-    repeating: Recent<u32, ()>,
+    /// When each thread was found to repeat a start.
+    repeating: Recent<u32, Tick>,
 }
 
 impl StartUp {
@@ -96,7 +97,7 @@ impl StartUp {
         name: (FileId, &[u8]),
         found: Option<FileId>,
     ) {
-        if !call.can_wait {
+        if !self.is_followed(call) {
             return;
         }
         let (dir, name) = name;
@@ -120,10 +121,15 @@ impl StartUp {
         self.note(call, actor, Ask::List, (dir, None));
     }
 
+    /// A call that needs no word from the source is worth no step, unless it is the start's own doing that it needs none.
+    fn is_followed(&self, call: &Call) -> bool {
+        // Threads whose pids are hidden all look alike.
+        call.thread != 0 && (call.can_wait || self.is_repeating(call.thread))
+    }
+
     /// The step is about `id`, or about `child` in it.
     fn note(self: &Arc<Self>, call: &Call, actor: &Actor, ask: Ask, (id, child): (FileId, Option<&[u8]>)) {
-        // Threads whose pids are hidden all look alike.
-        if !call.can_wait || call.thread == 0 {
+        if !self.is_followed(call) {
             return;
         }
         let Some(path) = self.names.read().path(id) else { return };
@@ -131,7 +137,8 @@ impl StartUp {
         let mut sequences = self.sequences.lock();
         let next = sequences.note(self.clock.now(), call.thread, Step { ask, path });
         if !next.is_empty() {
-            self.repeating.put(call.thread, ());
+            let began = self.began(call.thread).unwrap_or_else(|| self.clock.tick());
+            self.repeating.put(call.thread, began);
         }
         self.store_new(&mut sequences);
         drop(sequences);
@@ -208,18 +215,38 @@ impl StartUp {
 
     /// Whether the thread is in the middle of a start that is known.
     pub fn is_repeating(&self, thread: u32) -> bool {
-        self.repeating.with(&thread, |_| ()).is_some()
+        self.began(thread).is_some()
     }
 
-    /// Whether the name has just been found absent for this thread, and nothing has shown a change since. It waits for a
-    /// probe in flight.
+    fn began(&self, thread: u32) -> Option<Tick> {
+        self.repeating.with(&thread, |began| *began)
+    }
+
+    /// The attributes of a part of a program, if the source has given them during this thread's start.
+    pub fn attr(&self, call: &Call, id: FileId) -> Option<Attr> {
+        let began = self.began(call.thread)?;
+        self.names.read().program_attr_since(id, began)
+    }
+
+    /// As `attr`, by name.
+    pub fn child(&self, call: &Call, dir: FileId, name: &[u8]) -> Option<(FileId, Attr)> {
+        let began = self.began(call.thread)?;
+        let names = self.names.read();
+        let id = names.child(dir, name)?;
+        Some((id, names.program_attr_since(id, began)?))
+    }
+
+    /// Whether the name has just been found absent for this thread, and nothing has shown a change since. A call that can
+    /// wait does so for a probe in flight.
     pub fn lacks(&self, call: &Call, actor: &Actor, dir: FileId, name: &[u8]) -> bool {
-        if !call.can_wait || !self.is_repeating(call.thread) {
+        if !self.is_repeating(call.thread) {
             return false;
         }
         let subject = Subject::name(dir, name);
         let key = (call.thread, actor.user.id, subject);
-        self.asking.await_turn(key);
+        if call.can_wait {
+            self.asking.await_turn(key);
+        }
         let Some(stamp) = self.absent.with(&key, |stamp| *stamp) else { return false };
         let names = self.names.read();
         names.child(dir, name).is_none()
