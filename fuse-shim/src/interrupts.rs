@@ -92,8 +92,7 @@ impl Interrupts {
     pub fn goes_on(&self, id: u64) -> bool {
         let mut state = self.state.lock();
         let Some(waiting) = state.waiting.get_mut(&id) else { return false };
-        // SAFETY: the call takes no argument and cannot fail.
-        waiting.worker = (waiting.wait == Wait::Lock).then(|| unsafe { libc::pthread_self() });
+        waiting.worker = (waiting.wait == Wait::Lock).then(wakeable_thread);
         waiting.worker.is_none() || waiting.interrupted.is_none()
     }
 
@@ -140,6 +139,17 @@ impl Interrupts {
             }
             std::thread::sleep(WATCH_INTERVAL);
         }
+    }
+}
+
+/// The calling thread. A run's server starts with every signal blocked.
+fn wakeable_thread() -> libc::pthread_t {
+    // SAFETY: all zeroes is the empty set, and each pointer is to a local or null.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigaddset(&mut signals, WAKE_SIGNAL);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &signals, std::ptr::null_mut());
+        libc::pthread_self()
     }
 }
 

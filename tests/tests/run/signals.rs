@@ -78,6 +78,15 @@ fn run_dies_of_the_signal_that_the_job_died_of() {
 }
 
 #[test]
+fn a_signal_ends_a_wait_for_a_lock() {
+    let site = site_with_file();
+    let job = Job::start(&mut run_on(&site));
+    let script = r#"f="$SOURCE/train/file"; flock "$f" flock --timeout 0.2 "$f" true || echo timed out"#;
+    assert_eq!(job.ask(script), "timed out");
+    job.finish();
+}
+
+#[test]
 fn killing_run_kills_the_job() {
     let site = site_with_file();
     let job = Job::start(&mut run_on(&site));
