@@ -11,7 +11,7 @@ use crate::handles::{Descriptors, Handle, Handles};
 use crate::locator::Locator;
 use crate::namespace::Namespace;
 use crate::parts::Parts;
-use crate::source::{Actor, Change, Client, Freshness, open_regular};
+use crate::source::{Actor, Change, Client, Freshness, ReadMode, open_regular};
 
 /// A longer copy is cut short, so that a signal can end it between two parts.
 const MAX_COPY: u64 = 256 << 20;
@@ -75,15 +75,30 @@ impl Writes {
 
     pub fn write(&self, call: &Call, id: HandleId, offset: u64, data: &[u8], append: bool) -> Result<u32> {
         let handle = self.handles.get(id)?;
-        if append && call.resent {
-            // Only an unchanged size proves that it did not.
-            let source = self.descriptors.of(&handle)?;
-            if self.client.stat(&handle.actor(), &source, Freshness::AsShown)?.size != offset {
-                return Err(Error::because(Errno::IO, "a server that died may have appended this already"));
-            }
-        }
         handle.inode.note_pages();
+        if append
+            && call.resent
+            && let landed @ 1.. = self.appended_before(&handle, offset, data)?
+        {
+            return Ok(landed);
+        }
         Ok(self.change(&handle, Change::Write { offset, data, append })? as u32)
+    }
+
+    /// How much of `data` a server that died has appended, to a file that ended at `offset`.
+    fn appended_before(&self, handle: &Handle, offset: u64, data: &[u8]) -> Result<u32> {
+        let (actor, source) = (handle.actor(), self.descriptors.of(handle)?);
+        let size = self.client.stat(&actor, &source, Freshness::AsShown)?.size;
+        let is_ours = |grown: &u64| {
+            let Some(expected) = data.get(..*grown as usize) else { return false };
+            let reader = self.descriptors.reopen(&actor, &handle.inode, OFlags::RDONLY);
+            let tail =
+                reader.and_then(|reader| self.client.read(&actor, &reader, offset..size, ReadMode::Natural));
+            tail.is_ok_and(|tail| tail == expected)
+        };
+        let grown = size.checked_sub(offset).filter(|grown| *grown == 0 || is_ours(grown));
+        let unknown = || Error::because(Errno::IO, "a server that died may have appended this already");
+        grown.map(|grown| grown as u32).ok_or_else(unknown)
     }
 
     /// On ENOTSUP, the kernel reads and writes the bytes instead.
