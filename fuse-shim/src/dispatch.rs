@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use fuser::{
@@ -26,11 +27,11 @@ use crate::{
 const SHORTEST_ENTRY: (usize, usize) = (32, 160);
 
 pub(crate) struct Dispatch<F> {
-    runner: Runner<F>,
+    runner: Arc<Runner<F>>,
 }
 
 impl<F: FileSystem> Dispatch<F> {
-    pub fn new(runner: Runner<F>) -> Self {
+    pub fn new(runner: Arc<Runner<F>>) -> Self {
         Dispatch { runner }
     }
 

@@ -1,19 +1,22 @@
 //! Takes over a mount, and says to the kernel what is no answer to a request.
 
+use std::collections::HashSet;
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use fuser::{InitFlags, SessionACL};
+use fuser::{InitFlags, Session, SessionACL};
 
 use crate::dispatch::Dispatch;
 use crate::drain::Drain;
+use crate::ledger::{Ledger, Lost};
 use crate::notices::Notices;
 use crate::runner::Runner;
 use crate::spare::SpareThread;
-use crate::{Connection, Errno, FileSystem, Ino};
+use crate::{Connection, Errno, FileSystem, Ino, replay};
 
 // From linux/fuse.h.
 const INIT: u32 = 26;
@@ -22,6 +25,10 @@ const NOTIFY_INVAL_ENTRY: i32 = 3;
 const NOTIFY_STORE: i32 = 4;
 const NOTIFY_RESEND: i32 = 7;
 const EXPIRE_ONLY: u32 = 1;
+/// In a request's id, it names that request's interrupt. An answer to that leaves the request as it is.
+pub(crate) const INTERRUPT: u64 = 1;
+/// From this Linux on, such an answer tells whether the request is unanswered, and whether it was interrupted.
+const TELLS_OF_REQUESTS: [u32; 2] = [5, 1];
 const PROTOCOL: (u32, u32) = (7, 36);
 const BACKING_CLOSE: rustix::ioctl::Opcode = rustix::ioctl::opcode::write::<u32>(229, 2);
 /// How many ids back a kernel that cannot resend is searched for unanswered requests.
@@ -43,6 +50,15 @@ fn message(code: i32, request: u64, body: &[&[u8]]) -> Vec<u8> {
     let len = 16 + body.iter().map(|part| part.len() as u32).sum::<u32>();
     let header: [&[u8]; 3] = [&len.to_ne_bytes(), &code.to_ne_bytes(), &request.to_ne_bytes()];
     [&header, body].concat().concat()
+}
+
+/// A request for fuser that does not come from the kernel.
+pub(crate) fn own_request(code: u32, body: &[u32]) -> Vec<u8> {
+    // The third word is the request's id.
+    let mut header = [0u32; 10];
+    let length = size_of_val(&header) + size_of_val(body);
+    header[..3].copy_from_slice(&[length as u32, code, 2]);
+    header.iter().chain(body).flat_map(|word| word.to_ne_bytes()).collect()
 }
 
 /// Whether the running kernel is older than this major and minor version.
@@ -83,46 +99,75 @@ impl Kernel {
         self.drain.run(Kernel::threads(), limit)
     }
 
-    /// Serves until the mount is gone. With `resumed`, it first recovers what a dead server had read.
-    pub fn serve<F: FileSystem>(self: &Arc<Self>, fs: Arc<F>, resumed: bool) -> io::Result<()> {
-        let mut config = fuser::Config::default();
-        config.n_threads = Some(Kernel::threads());
-        let resent = resumed && self.features.contains(InitFlags::FUSE_HAS_RESEND);
+    /// Serves until the mount is gone. With `resumed`, it first recovers what a dead server had read. Every server of
+    /// a mount must get the same `ledger`, a file in memory that is empty at first.
+    pub fn serve<F: FileSystem>(self: &Arc<Self>, fs: Arc<F>, ledger: File, resumed: bool) -> io::Result<()> {
+        let can_resend = self.features.contains(InitFlags::FUSE_HAS_RESEND);
+        let (ledger, lost) = if can_resend { None } else { self.open_ledger(ledger) }.unzip();
+        let lost = lost.unwrap_or_default();
+        let recovered = (resumed && !can_resend).then(|| lost.keys().copied().collect());
         let (spare, signs) = SpareThread::new();
-        let runner = Runner::new(fs, self.clone(), spare.clone(), resumed && !resent);
-        let dispatch = Dispatch::new(runner);
+        let runner = Arc::new(Runner::new(fs, self.clone(), spare.clone(), ledger, recovered));
 
-        // The kernel has had its handshake, but fuser insists on one. So it gets one from a socket, whose
-        // descriptor then becomes the device's.
-        let (mut ours, theirs) = UnixStream::pair()?;
-        ours.write_all(&self.init_request())?;
-        let session = fuser::Session::from_fd(dispatch, theirs.into(), SessionACL::All, config)?;
+        let (session, _) = self.session(Dispatch::new(runner.clone()), Kernel::threads())?;
         redirect(session.as_fd(), self.device.as_fd())?;
-        if resent {
+        if resumed && can_resend {
             self.send(NOTIFY_RESEND, 0, &[])?;
+        }
+        for (id, request) in lost {
+            let (kernel, runner) = (self.clone(), runner.clone());
+            let answer = move || replay::answer(&kernel, runner, id, request).map_err(|_| kernel.fail(id));
+            if std::thread::Builder::new().name("replay".into()).spawn(answer).is_err() {
+                self.fail(id);
+            }
         }
         let ending = spare.clone();
         std::thread::Builder::new().spawn(move || ending.session_ended(session.run()))?;
         spare.await_end(signs, self.device.as_fd())
     }
 
+    fn open_ledger(&self, file: File) -> Option<(Arc<Ledger>, Lost)> {
+        if is_linux_before(TELLS_OF_REQUESTS) {
+            return None;
+        }
+        let is_unanswered = |request| self.send(0, request | INTERRUPT, &[]).is_ok();
+        let warn =
+            |error: &io::Error| tracing::warn!("calls in flight will fail if the server is killed: {error}");
+        Ledger::open(file, is_unanswered).inspect_err(warn).ok()
+    }
+
+    /// Whether the caller of an unanswered request has got a signal.
+    pub(crate) fn is_interrupted(&self, request: u64) -> bool {
+        self.send(-Errno::AGAIN.raw_os_error(), request | INTERRUPT, &[]).is_ok()
+    }
+
+    /// The kernel has had its handshake, but fuser insists on one. So a session begins on a socket. Also returns that
+    /// socket's other end, which holds the answer to the handshake.
+    pub(crate) fn session<F: FileSystem>(
+        &self,
+        dispatch: Dispatch<F>,
+        threads: usize,
+    ) -> io::Result<(Session<Dispatch<F>>, UnixStream)> {
+        let mut config = fuser::Config::default();
+        config.n_threads = Some(threads);
+        let (mut ours, theirs) = UnixStream::pair()?;
+        ours.write_all(&self.init_request())?;
+        Ok((Session::from_fd(dispatch, theirs.into(), SessionACL::All, config)?, ours))
+    }
+
     fn init_request(&self) -> Vec<u8> {
         let flags = (self.features | InitFlags::FUSE_INIT_EXT).bits();
-        // A header of ten words, whose third is the request's id, and a body of sixteen.
-        let mut words = [0u32; 26];
-        words[..3].copy_from_slice(&[26 * 4, INIT, 2]);
-        words[10..15].copy_from_slice(&[
-            PROTOCOL.0,
-            PROTOCOL.1,
-            128 << 10,
-            flags as u32,
-            (flags >> 32) as u32,
-        ]);
-        words.iter().flat_map(|word| word.to_ne_bytes()).collect()
+        let mut body = [0u32; 16];
+        body[..5].copy_from_slice(&[PROTOCOL.0, PROTOCOL.1, 128 << 10, flags as u32, (flags >> 32) as u32]);
+        own_request(INIT, &body)
     }
 
     fn send(&self, code: i32, request: u64, body: &[&[u8]]) -> rustix::io::Result<()> {
-        rustix::io::write(&self.device, &message(code, request, body)).map(drop)
+        self.write(&message(code, request, body))
+    }
+
+    pub(crate) fn write(&self, message: &[u8]) -> rustix::io::Result<()> {
+        rustix::io::write(&self.device, message).map(drop)
     }
 
     /// Sends a notice that needs a lock which an unanswered request may hold.
@@ -133,13 +178,17 @@ impl Kernel {
         }
     }
 
-    /// Before Linux 6.9, the requests that a dead server had read would hang for ever. Their ids lie below
-    /// that of the first new request. ESTALE makes the kernel repeat those that name a path.
-    pub(crate) fn fail_requests_before(&self, first: u64) {
+    /// Before Linux 6.9, a request that a dead server had read and the ledger lacks would hang for ever. Its id lies
+    /// below that of the first new request.
+    pub(crate) fn fail_requests_before(&self, first: u64, recovered: &HashSet<u64>) {
         // From Linux 4.20 an odd id is an interrupt's, and the kernel ignores this answer to it.
-        for request in (1..first).rev().take(LOST_REQUEST_REACH) {
-            let _ = self.send(-Errno::STALE.raw_os_error(), request, &[]);
-        }
+        let requests = (1..first).rev().take(LOST_REQUEST_REACH);
+        requests.filter(|request| !recovered.contains(request)).for_each(|request| self.fail(request));
+    }
+
+    /// ESTALE makes the kernel repeat a call that names a path.
+    fn fail(&self, request: u64) {
+        let _ = self.send(-Errno::STALE.raw_os_error(), request, &[]);
     }
 
     pub fn offers_passthrough(&self) -> bool {

@@ -10,7 +10,7 @@ use fuser::{InitFlags, KernelConfig, MountOption, SessionACL};
 /// Lets page faults and releases of many readers wait at once. The kernel's default is 12 of 16.
 const MAX_BACKGROUND: u16 = 1024;
 /// The most that the kernel sends in one request.
-const MAX_WRITE: u32 = 1 << 20;
+pub(crate) const MAX_WRITE: u32 = 1 << 20;
 
 pub struct MountOptions {
     /// The mount's type is `fuse.` and this.
@@ -31,6 +31,13 @@ pub struct Connection {
     pub device: OwnedFd,
     /// The protocol's feature bits that both sides agreed on.
     pub features: u64,
+}
+
+impl Connection {
+    /// Makes a server recover as it must before Linux 6.9.
+    pub fn forgo_resending(&mut self) {
+        self.features &= !InitFlags::FUSE_HAS_RESEND.bits();
+    }
 }
 
 pub(crate) fn wanted_features() -> InitFlags {

@@ -1,5 +1,6 @@
 //! Runs an operation at once where that needs no wait, and otherwise where a wait holds up no hit.
 
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use parking_lot::Mutex;
 use tracing::{Span, debug_span};
 
 use crate::interrupts::{Interrupts, Wait};
+use crate::ledger::Ledger;
 use crate::operation::Operation;
 use crate::replies::Answer;
 use crate::spare::SpareThread;
@@ -19,7 +21,7 @@ pub(crate) const MAX_WAITING_THREADS: usize = 1024;
 /// Time enough for each thread that has read a request to say which.
 const FIRST_REQUESTS_TIME: Duration = Duration::from_millis(100);
 /// Marks the id of a request that the kernel sends a second time.
-const RESENT: u64 = 1 << 63;
+pub(crate) const RESENT: u64 = 1 << 63;
 
 pub(crate) struct Runner<F> {
     fs: Arc<F>,
@@ -29,6 +31,10 @@ pub(crate) struct Runner<F> {
     lock_pool: Pool,
     spare_thread: Arc<SpareThread>,
     interrupts: Arc<Interrupts>,
+    /// Absent where the kernel can send a request again.
+    ledger: Option<Arc<Ledger>>,
+    /// The dead server's requests that were in the ledger. Absent if no others can be lost.
+    recovered: Option<HashSet<u64>>,
     lost_requests_failed: Once,
     first_request: AtomicU64,
 }
@@ -38,12 +44,9 @@ impl<F: FileSystem> Runner<F> {
         fs: Arc<F>,
         kernel: Arc<Kernel>,
         spare_thread: Arc<SpareThread>,
-        has_lost_requests: bool,
+        ledger: Option<Arc<Ledger>>,
+        recovered: Option<HashSet<u64>>,
     ) -> Self {
-        let lost_requests_failed = Once::new();
-        if !has_lost_requests {
-            lost_requests_failed.call_once(|| ());
-        }
         Runner {
             fs,
             kernel,
@@ -51,18 +54,22 @@ impl<F: FileSystem> Runner<F> {
             lock_pool: Pool::new("lock", MAX_WAITING_THREADS),
             spare_thread,
             interrupts: Arc::default(),
-            lost_requests_failed,
+            ledger,
+            recovered,
+            lost_requests_failed: Once::new(),
             first_request: u64::MAX.into(),
         }
     }
 
     /// The requests that a dead server had read lie before the first that any of our threads has.
     fn fail_lost_requests(&self, request: u64) {
-        if !self.lost_requests_failed.is_completed() {
+        if let Some(recovered) = &self.recovered
+            && !self.lost_requests_failed.is_completed()
+        {
             self.first_request.fetch_min(request, SeqCst);
             self.lost_requests_failed.call_once(|| {
                 std::thread::sleep(FIRST_REQUESTS_TIME);
-                self.kernel.fail_requests_before(self.first_request.load(SeqCst));
+                self.kernel.fail_requests_before(self.first_request.load(SeqCst), recovered);
             });
         }
     }
@@ -86,9 +93,15 @@ impl<F: FileSystem> Runner<F> {
             return task.finish(reply, result, send);
         }
         let id = task.call.id;
+        let ledger = self.ledger.as_ref().filter(|_| !task.call.resent);
+        let kept = ledger.and_then(|ledger| ledger.keep(req));
         let pending = self.make_pending(task, reply);
+        let complete = move || {
+            pending.complete(work, send);
+            drop(kept);
+        };
         let pool = if operation.wait() == Wait::Lock { &self.lock_pool } else { &self.pool };
-        if !pool.spawn(move || pending.complete(work, send)) {
+        if !pool.spawn(complete) {
             // The reply is dropped with it, which answers EIO.
             tracing::warn!("a request failed, as too many wait for the source; check the NAS");
             self.interrupts.end(id);
@@ -124,7 +137,10 @@ impl<F: FileSystem> Runner<F> {
             resent: req.request_id().0 & RESENT != 0,
             can_wait: false,
         };
-        self.fail_lost_requests(call.id);
+        if !call.resent {
+            self.ledger.iter().for_each(|ledger| ledger.follow_thread(req));
+            self.fail_lost_requests(call.id);
+        }
         let span = debug_span!("request", operation = operation.name(), call.id, call.thread, call.uid);
         Task { operation, call, span, began: Instant::now() }
     }
@@ -141,7 +157,8 @@ impl<F: FileSystem> Runner<F> {
             interrupts: self.interrupts.clone(),
             task,
             reply,
-            _unanswered: self.kernel.drain.unanswered(),
+            // A lock may be held for hours, and the next server takes the wait over.
+            _unanswered: (wait != Wait::Lock).then(|| self.kernel.drain.unanswered()),
         }
     }
 }
@@ -176,7 +193,7 @@ struct Pending<F, R> {
     interrupts: Arc<Interrupts>,
     task: Task,
     reply: Arc<Mutex<Option<R>>>,
-    _unanswered: Arc<()>,
+    _unanswered: Option<Arc<()>>,
 }
 
 impl<F: FileSystem, R: Answer> Pending<F, R> {

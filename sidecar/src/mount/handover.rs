@@ -22,6 +22,8 @@ pub const READY: &str = "ready\n";
 
 pub struct Handover {
     pub connection: Connection,
+    /// Where a server keeps the requests that it has yet to answer.
+    pub ledger: File,
     pub inheritance: Inheritance,
 }
 
@@ -37,7 +39,7 @@ impl Handover {
             frozen,
             restarts: 0,
         };
-        Ok(Handover { connection, inheritance })
+        Ok(Handover { connection, ledger: journal("requests")?, inheritance })
     }
 
     pub fn is_unmounted(&self) -> bool {
@@ -52,6 +54,7 @@ impl Handover {
             &self.inheritance;
         let mut descriptors = vec![
             self.connection.device.as_fd(),
+            self.ledger.as_fd(),
             name_journal.as_fd(),
             handle_journal.as_fd(),
             inlet.as_fd(),
@@ -69,6 +72,7 @@ impl Handover {
         let mut next = || descriptors.next().context(missing);
         Ok(Handover {
             connection: Connection { device: next()?, features },
+            ledger: next()?.into(),
             inheritance: Inheritance {
                 name_journal: next()?.into(),
                 handle_journal: next()?.into(),

@@ -24,6 +24,9 @@ const IGNORED_SIGNALS: [i32; 7] =
 /// Other calls wait meanwhile.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 
+/// Lets the tests check on any kernel how a server recovers before Linux 6.9. It is not a setting.
+const NO_RESEND_VARIABLE: &str = "_FOREREAD_NO_RESEND";
+
 /// Serves until the mount is gone or the supervisor says to stop. `on_end` gets the last figures.
 pub fn serve(
     config: &Config,
@@ -32,7 +35,10 @@ pub fn serve(
 ) -> anyhow::Result<()> {
     prepare_process();
     let mut supervisor = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let Handover { connection, inheritance } = Handover::receive(&supervisor)?;
+    let Handover { mut connection, ledger, inheritance } = Handover::receive(&supervisor)?;
+    if std::env::var_os(NO_RESEND_VARIABLE).is_some() {
+        connection.forgo_resending();
+    }
     let (kernel, is_resumed) = (Arc::new(Kernel::new(connection)), inheritance.restarts > 0);
     let started = Volume::start(config, kernel.clone(), inheritance);
     let volume = match started.and_then(|volume| on_start(volume.control.clone()).map(|()| volume)) {
@@ -45,10 +51,10 @@ pub fn serve(
     let draining = kernel.clone();
     thread::Builder::new()
         .name("fuse".into())
-        .spawn(move || unmounted.send(kernel.serve(served, is_resumed)))?;
+        .spawn(move || unmounted.send(kernel.serve(served, ledger, is_resumed)))?;
     thread::Builder::new().name("supervisor".into()).spawn(move || {
         if listener.read_exact(&mut [0]).is_ok() && !draining.drain(DRAIN_PATIENCE) {
-            tracing::warn!("the server is ending with calls that still wait, for the source or for a lock");
+            tracing::warn!("the server is ending with calls that still wait for the source");
         }
         end.send(Ok(()))
     })?;

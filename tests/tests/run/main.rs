@@ -5,5 +5,6 @@ mod job;
 mod lifetime;
 mod sharing;
 mod signals;
+mod takeover;
 mod verdict;
 mod view;

@@ -204,14 +204,6 @@ fn no_number_passes_to_another_file_however_often_the_server_restarts() {
     }
 }
 
-/// Before Linux 6.9 the kernel cannot send a request again.
-fn kernel_resends() -> bool {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let version: Vec<u32> =
-        release.split(['.', '-']).take(2).map(|part| part.trim().parse().unwrap()).collect();
-    version[..] >= [6, 9][..]
-}
-
 #[test]
 fn a_read_in_flight_is_answered_by_the_next_server() {
     for size in [SMALL, LARGE] {
@@ -224,17 +216,14 @@ fn a_read_in_flight_is_answered_by_the_next_server() {
             mount.kill_server();
             site.nas().heal();
             eventually("the reader has an answer", || reader.is_finished());
-            match reader.join().unwrap() {
-                Ok(read) => assert_same(&read, &bytes(1, size), "file"),
-                Err(error) => assert!(!kernel_resends(), "{error}"),
-            }
+            assert_same(&reader.join().unwrap().unwrap(), &bytes(1, size), "file");
             mount.check("file", 1, size);
         }
     }
 }
 
 #[test]
-fn an_append_in_flight_lands_once_or_fails() {
+fn an_append_in_flight_lands_once() {
     use std::io::Write;
     for site in both_ways(|| Site::slow(Behaviour::default())) {
         site.put("log", b"first ");
@@ -247,11 +236,8 @@ fn an_append_in_flight_lands_once_or_fails() {
         mount.kill_server();
         site.nas().heal();
         eventually("the writer has an answer", || writer.is_finished());
-        let (result, log) = (writer.join().unwrap(), fs::read_to_string(site.behind("log")).unwrap());
-        assert!(
-            log == "first second third" || (result.is_err() && log == "first second "),
-            "{result:?}: {log}"
-        );
+        writer.join().unwrap().unwrap();
+        assert_eq!(fs::read_to_string(site.behind("log")).unwrap(), "first second third");
     }
 }
 
@@ -266,10 +252,7 @@ fn readers_in_mid_epoch_see_no_error() {
             while !killer.is_finished() {
                 let epoch = |worker| {
                     for (seed, name) in files.iter().enumerate().skip(worker).step_by(4) {
-                        match fs::read(mount.path(name)) {
-                            Ok(read) => assert_same(&read, &bytes(seed as u64, 20_000), name),
-                            Err(error) => assert!(!kernel_resends(), "{name:?}: {error}"),
-                        }
+                        mount.check(name, seed as u64, 20_000);
                     }
                 };
                 thread::scope(|scope| (0..4).for_each(|worker| drop(scope.spawn(move || epoch(worker)))));
