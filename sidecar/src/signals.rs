@@ -136,6 +136,12 @@ pub fn send(target: i32, signal: i32) {
     unsafe { libc::kill(target, signal) };
 }
 
+/// It is 0 for a group that is led from outside this pid namespace, which rustix cannot express.
+pub fn group_of(process: i32) -> i32 {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::getpgid(process) }
+}
+
 /// Ends this process by `signal`, without a core dump. It returns in a container's first process, which the
 /// kernel shields from its own signals.
 pub fn die_of(signal: i32) {

@@ -18,7 +18,7 @@ use rustix::process::{
 
 use super::message::Message;
 use crate::children::{self, await_input, message_sockets};
-use crate::signals::{self, Received, SignalSet};
+use crate::signals::{self, Received, SignalSet, group_of};
 
 // The statuses that a shell gives.
 const NOT_EXECUTABLE: u8 = 126;
@@ -84,7 +84,7 @@ struct Shepherd {
 
 impl Shepherd {
     fn new(job: Pid) -> Shepherd {
-        let (group, witness) = (group_of(getpid()), Witness::start().ok());
+        let (group, witness) = (group_of(getpid().as_raw_pid()), Witness::start().ok());
         if witness.is_some() {
             let _ = setpgid(None, None);
         }
@@ -128,16 +128,10 @@ impl Shepherd {
             return signals::send(self.job.as_raw_pid(), received.signal);
         }
         // A job such as `timeout` makes a group of its own, which for a group's leader would be the same group.
-        if self.is_group_leader && group_of(self.job) != self.group {
+        if self.is_group_leader && group_of(self.job.as_raw_pid()) != self.group {
             signals::send(-self.job.as_raw_pid(), received.signal);
         }
     }
-}
-
-/// It is 0 for a group that is led from outside this pid namespace, which rustix cannot express.
-fn group_of(process: Pid) -> i32 {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::getpgid(process.as_raw_pid()) }
 }
 
 /// A process that stays in the job's group with all signals blocked. It ends when its socket is closed.

@@ -13,7 +13,6 @@ use std::time::Duration;
 use super::roster::{Role, Roster};
 use super::share::Share;
 use crate::cache_dir;
-use crate::children::bequeath;
 use crate::mount::keeper::{Keeper, Stopper, server_command};
 use crate::settings::Launch;
 
@@ -108,7 +107,7 @@ impl Leader {
         let mut next = || {
             let mut command = server_command(&self.launch, &self.cache_lock);
             // A server that outlives its leader must keep the next one waiting.
-            bequeath(&mut command, self.roster.as_fd());
+            self.roster.enrol_server(&mut command);
             (command, self.roster.count_start())
         };
         let server = match first_start {

@@ -15,6 +15,7 @@ use super::rendezvous::{self, Outcome};
 use super::reply;
 use super::roster::{Role, Roster};
 use super::share::Share;
+use super::suspension;
 use crate::children::await_input;
 use crate::mount::{guard, unmount_if_ours};
 use crate::settings::Launch;
@@ -24,6 +25,10 @@ use crate::signals::{Listener, SignalSet};
 const LAST_USERS: Duration = Duration::from_secs(1);
 /// How often a member whose job has ended looks whether it is still needed.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+/// How often a member looks whether the server was suspended with its run.
+const WATCH_INTERVAL: Duration = Duration::from_millis(500);
+/// Slurm freezes a job two seconds after it has sent SIGTSTP to every process.
+const SUSPENSION_NOTICE: Duration = Duration::from_secs(4);
 /// A batch system that sets one of these kills what is left of a job as soon as its command has ended.
 const BATCH_VARIABLES: [&str; 5] =
     ["SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_O_WORKDIR", "_CONDOR_JOB_AD"];
@@ -39,7 +44,7 @@ pub fn attend(wanted: Launch, run: UnixStream) {
     if let Err(error) = member.answer(&run) {
         reply::refuse(&run, &error);
     }
-    match member.await_event(Some(&run), None) {
+    match member.await_end_of_job(&run) {
         Event::ServingEnded => member.outlive_mount(&run),
         _ => member.depart(&run),
     }
@@ -62,16 +67,18 @@ enum Event {
 struct Member {
     share: Share,
     candidacy: Candidacy,
-    terminations: Listener,
+    signals: Listener,
     /// It got SIGTERM.
     is_terminating: bool,
+    /// It got SIGTSTP, and has not acted on that.
+    is_suspending: bool,
     /// It is in the roster, and so may admit others.
     is_enrolled: bool,
 }
 
 impl Member {
     fn new(wanted: Launch) -> anyhow::Result<Member> {
-        let terminations = SignalSet::of([libc::SIGTERM]).listen()?;
+        let signals = SignalSet::of([libc::SIGTERM, libc::SIGTSTP]).listen()?;
         let (candidacy, share) = match rendezvous::meet(&wanted)? {
             Outcome::Joined(share) => {
                 share.launch.announce_to(&wanted);
@@ -83,7 +90,14 @@ impl Member {
                 (Candidacy::lead(&share).inspect_err(|_| clear_mount_point(&share.launch))?, share)
             }
         };
-        Ok(Member { share, candidacy, terminations, is_terminating: false, is_enrolled: true })
+        Ok(Member {
+            share,
+            candidacy,
+            signals,
+            is_terminating: false,
+            is_suspending: false,
+            is_enrolled: true,
+        })
     }
 
     fn answer(&self, run: &UnixStream) -> anyhow::Result<()> {
@@ -93,13 +107,55 @@ impl Member {
         Ok(reply::grant(run, &descriptors)?)
     }
 
-    /// Meanwhile it admits other runs, and notes SIGTERM.
+    fn await_end_of_job(&mut self, run: &UnixStream) -> Event {
+        let mut has_warned = false;
+        loop {
+            let event = self.await_event(Some(run), Some(WATCH_INTERVAL));
+            if event != Event::TimePassed {
+                return event;
+            }
+            if std::mem::take(&mut self.is_suspending) && self.share.roster.has_other(Role::Member) {
+                self.step_aside(run);
+            }
+            if !has_warned && self.share.roster.server().is_some_and(suspension::is_frozen) {
+                tracing::warn!(
+                    "the run that serves the mount is frozen, so reads wait until it resumes or is killed"
+                );
+                has_warned = true;
+            }
+        }
+    }
+
+    /// Leaves the lead to others until this run has been frozen.
+    fn step_aside(&mut self, run: &UnixStream) {
+        if !self.candidacy.withdraw() {
+            self.hand_over();
+        }
+        await_input([Some(run.as_fd())], Some(SUSPENSION_NOTICE));
+        match Candidacy::stand_by(&self.share) {
+            Ok(candidacy) => self.candidacy = candidacy,
+            Err(error) => tracing::error!("{error:#}"),
+        }
+    }
+
+    fn hand_over(&mut self) {
+        self.candidacy.hand_over();
+        while self.await_event(None, None) != Event::ServingEnded {}
+    }
+
+    /// Meanwhile it admits other runs, and notes signals.
     fn await_event(&mut self, run: Option<&UnixStream>, limit: Option<Duration>) -> Event {
         loop {
+            self.share.roster.server().into_iter().for_each(suspension::wake);
+            self.share.listener.iter().for_each(rendezvous::sign);
             let listener = self.share.listener.as_ref().filter(|_| self.is_enrolled).map(UnixListener::as_fd);
-            let (signals, leader) = (Some(self.terminations.as_fd()), Some(self.candidacy.ended()));
+            let (signals, leader) = (Some(self.signals.as_fd()), Some(self.candidacy.ended()));
             match await_input([signals, leader, run.map(UnixStream::as_fd), listener], limit) {
-                [true, ..] => self.is_terminating |= self.terminations.next().is_some(),
+                [true, ..] => {
+                    let signal = self.signals.next().map(|received| received.signal);
+                    self.is_terminating |= signal == Some(libc::SIGTERM);
+                    self.is_suspending |= signal == Some(libc::SIGTSTP);
+                }
                 [_, true, ..] => return Event::ServingEnded,
                 [_, _, _, true] => rendezvous::admit(&self.share),
                 [_, _, true, _] => return Event::JobEnded,
@@ -158,9 +214,8 @@ impl Member {
     fn serve_the_others(&mut self, run: &UnixStream) -> bool {
         let is_batch_job = BATCH_VARIABLES.iter().any(|name| std::env::var_os(name).is_some());
         while self.share.roster.has_other(Role::Member) {
-            if is_batch_job || self.is_terminating {
-                self.candidacy.hand_over();
-                while self.await_event(None, None) != Event::ServingEnded {}
+            if is_batch_job || self.is_terminating || self.is_suspending {
+                self.hand_over();
                 break;
             }
             release(run);

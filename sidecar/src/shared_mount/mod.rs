@@ -15,6 +15,7 @@ mod rendezvous;
 mod reply;
 mod roster;
 mod share;
+mod suspension;
 pub mod view;
 
 pub use lease::Lease;

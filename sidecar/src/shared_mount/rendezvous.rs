@@ -10,7 +10,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, ensure};
 use foreread_host::mount_table::MountTable;
@@ -21,6 +21,8 @@ use super::anchor::{can_copy_mounts, can_enter_namespaces};
 use super::reply;
 use super::roster::Role;
 use super::share::Share;
+use super::suspension;
+use crate::children::await_input;
 use crate::settings::Launch;
 
 /// How many mounts of one source, with settings that do not agree, can be found.
@@ -29,6 +31,8 @@ const SLOTS: u32 = 16;
 const MAX_ROUNDS: u32 = 1000;
 /// How long another run may take to mount or to unmount.
 const MOUNT_PATIENCE: Duration = Duration::from_secs(60);
+/// How often a run that waits for an answer looks whether the other is suspended.
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 const JOINER_PATIENCE: Duration = Duration::from_secs(10);
 
 pub enum Outcome {
@@ -105,6 +109,11 @@ fn listen(address: &SocketAddr) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
+/// Makes this process the peer that later runs see. So they know whom to wake if no member answers.
+pub fn sign(listener: &UnixListener) {
+    let _ = rustix::net::listen(listener, -1);
+}
+
 /// Runs get the same name only if one's server can stand in for the other's.
 fn name_for(source: &Path, flags: &str) -> io::Result<String> {
     let directory = rustix::fs::stat(source)?;
@@ -158,7 +167,9 @@ fn check_peer(socket: &UnixStream) -> anyhow::Result<()> {
 
 /// Returns `None` if the mount has ended.
 fn join(socket: &UnixStream, wanted: &Launch) -> anyhow::Result<Option<Share>> {
-    ensure!(peer_of(socket)?.uid == geteuid().as_raw(), "it is another user's");
+    let peer = peer_of(socket)?;
+    ensure!(peer.uid == geteuid().as_raw(), "it is another user's");
+    await_answer(socket, peer.pid)?;
     socket.set_read_timeout(Some(MOUNT_PATIENCE))?;
     let Some(mut answer) = reply::receive(socket)? else { return Ok(None) };
     let member = UnixStream::from(answer.pop().context("its answer is cut short")?);
@@ -174,13 +185,27 @@ fn join(socket: &UnixStream, wanted: &Launch) -> anyhow::Result<Option<Share>> {
     Ok(Some(share))
 }
 
+fn await_answer(socket: &UnixStream, member: i32) -> anyhow::Result<()> {
+    let began = Instant::now();
+    while await_input([Some(socket.as_fd())], Some(LOOK_INTERVAL)) == [false] {
+        ensure!(!suspension::is_frozen(member), "it is suspended");
+        // A member that is busy with the mount would have signed since.
+        let patience =
+            if namespace(&member.to_string(), "pid").is_ok() { MOUNT_PATIENCE } else { JOINER_PATIENCE };
+        ensure!(began.elapsed() < patience, "it does not answer, as if it were suspended");
+        suspension::wake(member);
+    }
+    Ok(())
+}
+
 /// Gives a share to a run that waits for one. It returns once that run is a member too, so the mount cannot end
 /// in between.
 pub fn admit(share: &Share) {
     let Some(Ok((socket, _))) = share.listener.as_ref().map(UnixListener::accept) else { return };
     let hand_over = || {
         check_peer(&socket)?;
-        // The peer of a connection is whoever bound the name, which may have ended. That of a pair is this process.
+        // The peer of a connection is whoever last signed the listener, which may have ended. That of a pair is this
+        // process.
         let (mut ours, theirs) = UnixStream::pair()?;
         reply::grant(&socket, &[theirs.as_fd()])?;
         drop(theirs);

@@ -6,15 +6,20 @@ use std::fs::File;
 use std::io::{self, BufReader, Seek, SeekFrom};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
+use crate::children::bequeath;
 use crate::settings::Launch;
 
-/// Where the file keeps how many servers were started, whether a second run ever joined, and the settings.
+/// Where the file keeps how many servers were started, whether a second run ever joined, the last server's pid, and
+/// the settings.
 const STARTS_AT: u64 = 0;
 const SHARED_AT: u64 = 4;
-const LAUNCH_AT: u64 = 8;
+const SERVER_AT: u64 = 8;
+const LAUNCH_AT: u64 = 12;
 
 /// Each is the byte that it locks.
 #[derive(Clone, Copy)]
@@ -52,6 +57,25 @@ impl Roster {
         let before = self.number_at(STARTS_AT);
         let _ = self.0.write_all_at(&before.saturating_add(1).to_ne_bytes(), STARTS_AT);
         before
+    }
+
+    /// Makes `server` inherit this opening, with its roles, and record its pid.
+    pub fn enrol_server(&self, server: &mut Command) {
+        bequeath(server, self.as_fd());
+        let roster = self.0.as_raw_fd();
+        let record = move || {
+            // SAFETY: the child has a copy of the descriptor.
+            let roster = unsafe { BorrowedFd::borrow_raw(roster) };
+            let _ = rustix::io::pwrite(roster, &std::process::id().to_ne_bytes(), SERVER_AT);
+            Ok(())
+        };
+        // SAFETY: the closure only makes system calls.
+        unsafe { server.pre_exec(record) };
+    }
+
+    /// The pid of the present server.
+    pub fn server(&self) -> Option<i32> {
+        self.has_other(Role::Leader).then(|| self.number_at(SERVER_AT) as i32)
     }
 
     pub fn mark_shared(&self) -> io::Result<()> {

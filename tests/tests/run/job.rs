@@ -55,6 +55,11 @@ pub fn both_forms(site: &Site) -> [impl Fn() -> Command; 2] {
     })
 }
 
+/// Two jobs share pages, and so shared mappings, just if their files are on one device.
+pub fn device(job: &Job) -> String {
+    job.ask(r#"stat -c %d "${DATA:-$SOURCE}/train""#)
+}
+
 pub fn is_cache_free(site: &Site) -> bool {
     File::open(&site.cache).unwrap().try_lock().is_ok()
 }

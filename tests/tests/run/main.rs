@@ -5,6 +5,7 @@ mod job;
 mod lifetime;
 mod sharing;
 mod signals;
+mod suspension;
 mod takeover;
 mod verdict;
 mod view;

@@ -9,12 +9,7 @@ use foreread_tests::{
 };
 use serde_json::Value;
 
-use crate::job::{Job, MEMBER, both_forms, in_site, is_alive, is_cache_free, run_on, site_with_file};
-
-/// Two jobs share pages, and so shared mappings, just if their files are on one device.
-fn device(job: &Job) -> String {
-    job.ask(r#"stat -c %d "${DATA:-$SOURCE}/train""#)
-}
+use crate::job::{Job, MEMBER, both_forms, device, in_site, is_alive, is_cache_free, run_on, site_with_file};
 
 fn status(site: &Site) -> Value {
     serde_json::from_str(&succeed(in_site(site).arg("status").arg(&site.cache).arg("--json"))).unwrap()
@@ -81,7 +76,6 @@ fn the_others_work_on_however_the_one_that_serves_ends() {
     }
 }
 
-/// Before Linux 6.9, a server that was killed would leave the call to fail.
 #[test]
 fn under_a_batch_system_a_run_answers_the_calls_in_flight_and_hands_over_before_it_returns() {
     let site = Site::slow(Behaviour { round_trip: Duration::from_millis(200), ..Behaviour::default() });
