@@ -10,7 +10,7 @@ pub mod inventory;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,8 @@ use rustix::process::geteuid;
 
 pub const SOCKET_NAME: &str = "control.sock";
 pub const LOG_NAME: &str = "foreread.log";
+/// It holds the caches of further mounts that were given the same directory.
+pub const SOURCES_NAME: &str = "sources";
 const TAG_NAME: &str = "CACHEDIR.TAG";
 
 /// The first line tells backup tools to skip the directory. The second tells it from other programs' caches.
@@ -74,13 +76,31 @@ pub fn inspect(dir: &Path) -> anyhow::Result<()> {
 
 /// Takes a directory that passed [`inspect`]. It is this mount's until every copy of the handle is closed.
 pub fn claim(dir: &Path) -> anyhow::Result<File> {
+    try_claim(dir)?.ok_or_else(|| in_use(dir))
+}
+
+/// As [`claim`], for a job, which must not fail because another mount has the directory. It then gets one inside.
+pub fn claim_or_share(dir: &Path, source: &Path) -> anyhow::Result<(PathBuf, File)> {
+    if let Some(lock) = try_claim(dir)? {
+        return Ok((dir.to_owned(), lock));
+    }
+    let (inner, lock) = defaults::claim(&dir.join(SOURCES_NAME), source)?;
+    tracing::warn!(
+        "another mount is using the cache directory {}, so this run has a cache of its own inside it, and their \
+         sizes add up",
+        shown(dir)
+    );
+    Ok((inner, lock))
+}
+
+fn try_claim(dir: &Path) -> anyhow::Result<Option<File>> {
     let deadline = Instant::now() + LOCK_PATIENCE;
     loop {
         if let Some(lock) = try_lock(dir).map_err(|error| unusable(dir, error))? {
-            return mark(dir).map(|()| lock).map_err(|error| unusable(dir, error));
+            return mark(dir).map(|()| Some(lock)).map_err(|error| unusable(dir, error));
         }
         if Instant::now() > deadline {
-            return Err(in_use(dir));
+            return Ok(None);
         }
         thread::sleep(LOCK_PAUSE);
     }

@@ -37,7 +37,7 @@ impl MountArgs {
     pub fn run(self) -> anyhow::Result<()> {
         let place = self.mountpoint.as_deref().map_or(Place::OverSource(Scope::Machine), Place::At);
         let mut launch = Launch::resolve(&self.source, place, self.options)?;
-        let lock = preflight::prepare(&mut launch)?;
+        let lock = preflight::prepare(&mut launch, false)?;
         if self.daemon {
             return background::start_daemon(&launch, lock);
         }

@@ -27,7 +27,7 @@ const NAMES_TRIED: usize = 64;
 
 /// Makes the directories ready for a mount, and returns the lock on the cache directory. It chooses among the
 /// default ones.
-pub fn prepare(launch: &mut Launch) -> anyhow::Result<File> {
+pub fn prepare(launch: &mut Launch, is_for_job: bool) -> anyhow::Result<File> {
     let config = &launch.config;
     if launch.in_place == Some(Scope::Machine) {
         check_machine_wide(&config.source)?;
@@ -54,6 +54,7 @@ pub fn prepare(launch: &mut Launch) -> anyhow::Result<File> {
     }
     let (dir, lock) = match config.cache_dir.parent().filter(|_| launch.has_default_cache) {
         Some(parent) => cache_dir::defaults::claim(parent, &config.source)?,
+        None if is_for_job => cache_dir::claim_or_share(&config.cache_dir, &config.source)?,
         None => (config.cache_dir.clone(), cache_dir::claim(&config.cache_dir)?),
     };
     let config = &mut launch.config;

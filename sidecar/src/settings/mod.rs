@@ -24,8 +24,8 @@ use anyhow::Context;
 use serde::{Deserialize, Serialize};
 
 pub use self::options::{Options, first_line};
-use crate::cache_dir::defaults;
 use crate::cache_dir::inventory::Inventory;
+use crate::cache_dir::{SOURCES_NAME, defaults};
 use crate::children::this_program;
 use foreread_host::mount_table::MountTable;
 use foreread_host::paths::{as_bytes, disk_size, expand_home, resolve, shown};
@@ -137,7 +137,8 @@ impl Launch {
             shared.name = None;
         }
         if !self.has_default_cache {
-            config.cache_dir = config.cache_dir.join("sources").join(defaults::name_for(&config.source, 1));
+            config.cache_dir =
+                config.cache_dir.join(SOURCES_NAME).join(defaults::name_for(&config.source, 1));
         }
     }
 

@@ -65,7 +65,7 @@ impl Launch {
     fn overrules(&self, wanted: &Launch) -> Vec<&'static str> {
         let (ours, theirs) = (&self.config, &wanted.config);
         let differences = [
-            ("--cache-dir", !wanted.has_default_cache && ours.cache_dir != theirs.cache_dir),
+            ("--cache-dir", !wanted.has_default_cache && !ours.cache_dir.starts_with(&theirs.cache_dir)),
             ("--cache-size", !wanted.has_default_size && ours.cache_size != theirs.cache_size),
             ("--memory", wanted.overrides.memory.is_some() && ours.memory != theirs.memory),
             ("--trace", theirs.trace.is_some() && ours.trace != theirs.trace),

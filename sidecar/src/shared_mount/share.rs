@@ -32,7 +32,7 @@ pub struct Share {
 impl Share {
     /// Mounts, with no server yet. This process must have one thread.
     pub fn create(mut launch: Launch, listener: Option<UnixListener>) -> anyhow::Result<Share> {
-        let cache_lock = Arc::new(preflight::prepare(&mut launch)?);
+        let cache_lock = Arc::new(preflight::prepare(&mut launch, true)?);
         let roster = Roster::create(&launch)?;
         roster.assume(Role::Member)?;
         let config = &launch.config;

@@ -134,6 +134,18 @@ fn a_run_never_takes_on_settings_that_would_change_its_results() {
 }
 
 #[test]
+fn a_run_starts_though_a_mount_that_it_cannot_share_has_its_cache_directory() {
+    let (site, other) = (site_with_file(), site_with_file());
+    let start =
+        |on: &Site, flags: &[&str]| Job::start(run_on(on).arg("--cache-dir").arg(&site.cache).args(flags));
+    let jobs = [start(&site, &[]), start(&other, &[]), start(&site, &["--read-only"]), start(&other, &[])];
+    assert_eq!(device(&jobs[1]), device(&jobs[3]));
+    assert!(jobs.iter().all(|job| job.ask(r#"cat "$SOURCE/train/file""#) == "data"));
+    let said = jobs.map(Job::finish);
+    assert!(said[1].contains("a cache of its own inside it") && !said[3].contains("WARN"), "{said:?}");
+}
+
+#[test]
 fn a_run_whose_source_holds_an_earlier_ones_is_warned() {
     let site = site_with_file();
     let inner = Job::start(in_site(&site).arg("run").arg(site.source.join("train")));
