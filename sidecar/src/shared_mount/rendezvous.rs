@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use foreread_host::mount_table::MountTable;
 use foreread_host::paths::shown;
-use rustix::process::{getegid, geteuid, getgroups};
+use rustix::process::{Resource, getegid, geteuid, getgroups, getrlimit};
 
 use super::anchor::{can_copy_mounts, can_enter_namespaces};
 use super::reply;
@@ -124,7 +124,9 @@ fn name_for(source: &Path, flags: &str) -> io::Result<String> {
     groups.dedup();
     let mounts = (!can_copy_mounts()).then(|| namespace("self", "mnt")).transpose()?;
     let namespaces = (namespace("self", "user")?, namespace("self", "pid")?, mounts);
-    let all = (source, directory.st_dev, directory.st_ino, flags, program, getegid(), groups, namespaces);
+    // The server writes every run's files, under the limit that it inherits.
+    let rights = (getegid(), groups, getrlimit(Resource::Fsize).current);
+    let all = (source, directory.st_dev, directory.st_ino, flags, program, rights, namespaces);
     let hash = xxhash_rust::xxh3::xxh3_128(format!("{all:?}").as_bytes());
     Ok(format!("foreread/{}/{hash:032x}", geteuid().as_raw()))
 }

@@ -146,6 +146,17 @@ fn a_run_starts_though_a_mount_that_it_cannot_share_has_its_cache_directory() {
 }
 
 #[test]
+fn one_runs_limit_on_the_size_of_a_file_is_not_anothers() {
+    let site = site_with_file();
+    let mut limited = Command::new("prlimit");
+    limited.arg("--fsize=100000000").arg(binary()).args(run_on(&site).get_args());
+    let first = Job::start(limited.arg("--cache-dir").arg(&site.cache));
+    let second = Job::start(&mut run_on(&site));
+    assert_eq!(second.ask(r#"truncate -s 200M "$SOURCE/weights" && echo saved"#), "saved");
+    [first, second].into_iter().for_each(|job| drop(job.finish()));
+}
+
+#[test]
 fn a_run_whose_source_holds_an_earlier_ones_is_warned() {
     let site = site_with_file();
     let inner = Job::start(in_site(&site).arg("run").arg(site.source.join("train")));
