@@ -54,6 +54,16 @@ pub fn files_being_read(pid: u32) -> impl Iterator<Item = PathBuf> {
     descriptors.take(MAX_LISTED).filter(only_reads).filter_map(path).filter(|path| path.is_absolute())
 }
 
+/// Whether a process has a shared, writable mapping of a file with this inode number, or cannot be examined.
+pub fn may_store_to(pid: u32, ino: u64) -> bool {
+    let Ok(maps) = fs::read(format!("/proc/{pid}/maps")) else { return true };
+    let ino = ino.to_string();
+    String::from_utf8_lossy(&maps).lines().any(|line| {
+        let mut fields = line.split_whitespace();
+        fields.nth(1) == Some("rw-s") && fields.nth(2) == Some(&ino)
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use std::ffi::OsStr;

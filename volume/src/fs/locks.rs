@@ -3,18 +3,17 @@
 use std::sync::Arc;
 
 use foreread_fuse_shim::{Call, Errno, Error, HandleId, Lock, LockOwner, LockRequest, RangeLock, Result};
-use foreread_host::paths::shown;
 use rustix::fs::OFlags;
 
+use super::split_mappings::{SplitMappings, may_hold_stores};
 use crate::coherence::{Coherence, Pages};
 use crate::handles::{Descriptors, Handle, Handles, Inode, LockFile, Locks};
-use crate::namespace::Namespace;
 use crate::parts::Parts;
 use crate::source::{Client, Freshness, SourceFile};
 use crate::version::Version;
 
 pub struct FileLocks {
-    names: Arc<Namespace>,
+    pub split_mappings: SplitMappings,
     client: Arc<Client>,
     handles: Arc<Handles>,
     descriptors: Arc<Descriptors>,
@@ -30,7 +29,7 @@ fn is_taken<T>(result: &Result<T>) -> bool {
 impl FileLocks {
     pub fn new(parts: &Parts) -> FileLocks {
         FileLocks {
-            names: parts.names.clone(),
+            split_mappings: SplitMappings::new(parts),
             client: parts.client.clone(),
             handles: parts.handles.clone(),
             descriptors: parts.descriptors.clone(),
@@ -48,8 +47,11 @@ impl FileLocks {
         }
         call.may_wait()?;
         let (rivals, file) = (self.rivals(inode, request), self.lock_file(&handle, request)?);
-        if range.lock == Lock::Exclusive {
-            self.refuse_split_mapping(inode)?;
+        match range.lock {
+            Lock::Exclusive => self.split_mappings.check_lock(inode)?,
+            // The next holder may be outside the mount, and reads the source.
+            Lock::None if may_hold_stores(inode) => self.pages.drop_now(inode),
+            _ => {}
         }
         let try_once = || self.client.ask(&handle.actor(), &file.file, |_| file.set(range, false));
         let mut result = try_once();
@@ -76,21 +78,6 @@ impl FileLocks {
         // Another of the owner's threads may have closed the file meanwhile, which retired this descriptor.
         let is_current = Arc::ptr_eq(&self.locks.register(inode, file.clone()).file, &file.file);
         if is_current { Ok(()) } else { Err(Error::WouldWait) }
-    }
-
-    /// SQLite keeps its index in a shared mapping. Without passthrough, a process that does not use the mount has other
-    /// pages of it, and a write from here would corrupt the database.
-    fn refuse_split_mapping(&self, inode: &Inode) -> Result<()> {
-        let may_be_mapped = inode.is_mapped() && inode.has_writer() && inode.backing_id().is_none();
-        let Some(holder) = may_be_mapped.then(|| self.locks.outside_holder(inode)).flatten() else {
-            return Ok(());
-        };
-        tracing::warn!(
-            "refused to lock {}: it is mapped here, and process {holder} uses it without the mount; start both through the \
-             mount, or neither",
-            shown(&self.names.path_of(inode.file))
-        );
-        Err(Errno::NOLCK.into())
     }
 
     pub fn conflict(&self, call: &Call, request: &LockRequest) -> Result<RangeLock> {

@@ -12,6 +12,7 @@ mod read;
 mod readers;
 mod retries;
 mod routes;
+mod split_mappings;
 mod write;
 mod writers;
 
@@ -227,7 +228,10 @@ impl FileSystem for Fs {
     }
 
     fn write(&self, call: &Call, handle: HandleId, offset: u64, data: &[u8], append: bool) -> Result<u32> {
-        self.change(call, || self.writes.write(call, handle, offset, data, append))
+        self.change(call, || {
+            self.locks.split_mappings.check_write(handle)?;
+            self.writes.write(call, handle, offset, data, append)
+        })
     }
 
     fn allocate(&self, call: &Call, handle: HandleId, offset: u64, len: u64, mode: u32) -> Result<()> {

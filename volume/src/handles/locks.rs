@@ -135,11 +135,13 @@ impl Locks {
         released.iter().for_each(|file| self.unstash(inode, file));
     }
 
-    /// A process on this machine that holds a record lock on the file without going through the mount. The mount's own
+    /// A process on this machine that locks and maps the file without going through the mount. The mount's own
     /// locks belong to descriptors, and name no process.
-    pub fn outside_holder(&self, inode: &Inode) -> Option<u32> {
+    pub fn outside_mapper(&self, inode: &Inode) -> Option<u32> {
         let own = self.of(inode).into_iter().find(|file| matches!(file.owner, Owner::Record(_)))?;
         let held = own.conflict(RangeLock { lock: Lock::Exclusive, ..WHOLE_FILE }).ok()?;
-        Some(held.pid).filter(|&pid| held.lock != Lock::None && pid != 0)
+        let holder = Some(held.pid).filter(|&pid| held.lock != Lock::None && pid != 0)?;
+        let ino = rustix::fs::fstat(&own.file.fd).ok()?.st_ino;
+        foreread_host::processes::may_store_to(holder, ino).then_some(holder)
     }
 }
