@@ -93,3 +93,15 @@ fn an_outsider_that_only_locks_a_mapped_file_is_no_obstacle() {
     assert_eq!(job.eval("os.pwrite(table_fd, b'row', 1)"), "3");
     job.0.finish();
 }
+
+#[test]
+#[ignore = "needs root"]
+fn with_passthrough_the_first_file_of_a_new_source_is_the_same_memory() {
+    let site = Site::slow(Default::default());
+    let (job, outsider) = (Console::inside(&site, &[]), Console::outside(&site));
+    job.map("lock", "lock.mdb");
+    outsider.map("lock", "lock.mdb");
+    job.eval("lock.write(b'x')");
+    assert_eq!(outsider.eval("lock[:1]"), "b'x'");
+    job.0.finish();
+}

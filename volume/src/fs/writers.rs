@@ -17,7 +17,7 @@ use crate::handles::{
 use crate::locator::Locator;
 use crate::namespace::{Namespace, id_of};
 use crate::parts::Parts;
-use crate::source::{Change, Client, Posix, SourceFile};
+use crate::source::{Change, Client, Freshness, Posix, SourceFile};
 use crate::store::CHUNK;
 
 const MAX_EXTENSIONS: u64 = 1024;
@@ -122,6 +122,11 @@ impl Writers {
                 && !self.small_kinds.contains_key(&self.kind_of(file)));
         let can_be_reopened =
             self.client.users().is_own(&opener.user) && attr.mode & 0o600 == 0o600 && attr.nlink > 0;
+        if opener.flags.contains(OFlags::RDWR) && !self.posix.flushes_by_file() {
+            // A new file's stamps are all the same on any source. Those of its directory tell more.
+            let dir = self.names.read().parent(file);
+            let _ = dir.map(|dir| self.locator.stat(&opener.actor(), dir, Freshness::AsShown));
+        }
         let is_safe = self.posix.flushes_by_file()
             && !self.client.throttle().is_limited()
             && !opener.flags.contains(OFlags::DIRECT);
