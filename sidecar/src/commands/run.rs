@@ -13,7 +13,8 @@ use foreread_host::paths::{resolve, shown};
 
 use super::job_monitor::JobMonitor;
 use super::mount::SETTINGS_HELP;
-use super::{USAGE, suggest, unmapped_groups};
+use super::unmapped_groups::GroupWarning;
+use super::{USAGE, suggest};
 use crate::control::client::Client;
 use crate::job::{self, Job};
 use crate::mount::preflight;
@@ -54,13 +55,14 @@ impl RunArgs {
             return suggest::sources().map(|()| USAGE.into());
         };
         let (mut leases, points) = self.mount_all(source)?;
+        let group_warning = GroupWarning::for_command(&self.command);
         let has_user_namespace = view::enter(&mut leases)?;
         if self.mountpoint.is_none() {
             points.iter().try_for_each(|point| view::enter_again_if_within(point))?;
         }
         let status = self.run_job(leases, &points)?;
         if has_user_namespace {
-            unmapped_groups::explain(&self.command, status);
+            group_warning.give(status);
         }
         Ok(job::end_like(status))
     }

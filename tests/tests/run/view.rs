@@ -122,15 +122,19 @@ fn a_group_that_the_namespace_cannot_name_is_explained_and_the_remedy_works() {
     let site = site_with_file();
     let account = Account::new(&site, MEMBER);
     chown(site.behind("train/file"), None, Some(TEAM)).unwrap();
-    let copy = |places: &[&str], from: &str| {
+    let copy = |places: &[&str], from: &str, is_in_file: bool| {
         let mut command = account.foreread(run_on(&site).args(places).args(["--cache-dir", "cache"]));
         let script = format!("cp -a {from}/train/file copy; stat -c %g copy; rm copy");
-        let output = run(command.args(["--", "sh", "-c", &script]));
+        fs::write(account.home.join("job.sh"), &script).unwrap();
+        let words = if is_in_file { vec!["job.sh"] } else { vec!["-c", &script] };
+        let output = run(command.args(["--", "sh"]).args(words));
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap())
     };
-    let [_, said] = copy(&[], site.source.to_str().unwrap());
-    assert!(said.contains("user namespace") && said.contains("mount point"), "{said}");
-    let [group, said] = copy(&["point"], "point");
+    for is_in_file in [false, true] {
+        let [_, said] = copy(&[], site.source.to_str().unwrap(), is_in_file);
+        assert!(said.contains("user namespace") && said.contains("mount point"), "{said}");
+    }
+    let [group, said] = copy(&["point"], "point", false);
     assert_eq!(group, format!("{TEAM}\n"));
     assert!(!said.contains("user namespace"), "{said}");
 }
