@@ -13,14 +13,12 @@ use foreread_predictor::index::PassedOver;
 use foreread_text::{Layout, from_windows_1252, has_extension, is_path_header};
 use rustix::fs::FileType;
 
-use super::List;
 use super::existence::Existence;
+use super::list::{List, MAX_TITLE_LINES};
 use super::reading::{Item, Reading};
 
 /// How many of a reading's first items are looked up. Each lookup could be a round trip.
 const PROBES: usize = 24;
-/// More lines than this before the first path are no title.
-const MAX_TITLE_LINES: usize = 8;
 
 pub struct PathList {
     list: List,
@@ -41,7 +39,7 @@ struct Trial {
 
 impl Trial {
     /// Relative paths start from the first of `bases` in which the first of them exists.
-    fn new(items: impl Iterator<Item = Item>, bases: &[&Path]) -> Trial {
+    fn new(items: impl Iterator<Item = Item>, bases: &[PathBuf]) -> Trial {
         // There may be any number of comments at the top.
         let items: Vec<Item> = items.filter(|item| !item.text.starts_with(b"#")).take(PROBES).collect();
         let kind = |base: &Path, item: &Item| {
@@ -51,7 +49,7 @@ impl Trial {
         };
         let mut relative = items.iter().filter(|item| as_path(&item.text).is_relative());
         let found = relative.find_map(|item| bases.iter().find(|base| kind(base, item).is_some()));
-        let base = found.unwrap_or(&bases[0]).to_path_buf();
+        let base = found.unwrap_or(&bases[0]).clone();
         let kinds: Vec<_> = items.iter().map(|item| kind(&base, item)).collect();
         Trial { base, items: items.into_iter().zip(kinds).collect() }
     }
@@ -98,15 +96,20 @@ impl PathList {
     }
 
     pub(super) fn new(list: List, given: Option<&Path>) -> anyhow::Result<PathList> {
-        let current = std::env::current_dir().ok();
-        let bases: Vec<&Path> =
-            [given, current.as_deref(), list.home.as_deref()].into_iter().flatten().collect();
-        ensure!(!bases.is_empty(), "the current directory is gone; change to another");
+        let bases = bases(&list, given)?;
         ensure!(list.text.iter().any(|byte| *byte != 0 && !byte.is_ascii_whitespace()), list.empty());
         let (reading, trial) = choose(&list, &bases)?;
         let headings = trial.headings(&reading, &list.text);
         let is_from_windows = is_from_windows(&reading, &list.text, &trial.base);
         Ok(PathList { list, reading, base: trial.base, headings, is_from_windows })
+    }
+
+    /// For paths that have been taken from the list already. None of them is left out.
+    pub(super) fn of_items(list: List, items: Vec<Item>, given: &Path) -> anyhow::Result<PathList> {
+        let reading = Reading::Taken(items);
+        let base = Trial::new(reading.items(&list.text), &bases(&list, Some(given))?).base;
+        let is_from_windows = is_from_windows(&reading, &list.text, &base);
+        Ok(PathList { list, reading, base, headings: Vec::new(), is_from_windows })
     }
 
     /// Each item with its absolute path.
@@ -119,7 +122,7 @@ impl PathList {
             (item, path)
         });
         // A line such as `#old.jpg` is a comment, unless a file has that name.
-        let has_comments = !matches!(self.reading, Reading::Literal | Reading::Column(_));
+        let has_comments = !matches!(self.reading, Reading::Literal | Reading::Column(_) | Reading::Taken(_));
         let mut existence = Existence::default();
         located
             .filter(move |(item, path)| !(has_comments && item.text.starts_with(b"#")) || existence.of(path))
@@ -141,12 +144,20 @@ impl PathList {
 
     /// Says which line is the first that names nothing in the mount.
     pub fn first_missing(&self, mount: &MountEntry, source: &Path) -> Option<String> {
+        let (item, path) = self.missing(mount, source).next()?;
+        let quoted = self.list.quote(&self.reading, &item);
+        Some(format!("{quoted} is the first path that is missing, at {}", shown(&path)))
+    }
+
+    pub fn count_missing(&self, mount: &MountEntry, source: &Path) -> u64 {
+        self.missing(mount, source).count() as u64
+    }
+
+    fn missing(&self, mount: &MountEntry, source: &Path) -> impl Iterator<Item = (Item, PathBuf)> {
         let mut existence = Existence::default();
-        self.inner_paths(mount, source).flatten().find_map(|(item, inner)| {
+        self.inner_paths(mount, source).flatten().filter_map(move |(item, inner)| {
             let path = mount.point.join(inner.strip_prefix(&mount.subtree).ok()?);
-            let quoted = || self.list.quote(&self.reading, &item);
-            (!existence.of(&path))
-                .then(|| format!("{} is the first path that is missing, at {}", quoted(), shown(&path)))
+            (!existence.of(&path)).then_some((item, path))
         })
     }
 
@@ -179,8 +190,16 @@ impl PathList {
     }
 }
 
+/// Where relative paths may start from, the likeliest first.
+fn bases(list: &List, given: Option<&Path>) -> anyhow::Result<Vec<PathBuf>> {
+    let bases = [given.map(Path::to_owned), std::env::current_dir().ok(), list.home.clone()];
+    let bases: Vec<PathBuf> = bases.into_iter().flatten().collect();
+    ensure!(!bases.is_empty(), "the current directory is gone; change to another");
+    Ok(bases)
+}
+
 /// The plain reading if most of its first items exist, or else the one that finds the most files.
-fn choose(list: &List, bases: &[&Path]) -> anyhow::Result<(Reading, Trial)> {
+fn choose(list: &List, bases: &[PathBuf]) -> anyhow::Result<(Reading, Trial)> {
     let (opening, skipped) = list.opening();
     let with_trial = |reading: Reading| {
         let renumbered = |item: Item| Item { number: item.number + skipped, ..item };

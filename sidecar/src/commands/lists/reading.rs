@@ -26,6 +26,8 @@ pub enum Reading {
     Cell(Layout, usize),
     /// A column of a JSON or Parquet file.
     Column(Column),
+    /// Items that the list's own parser has taken from it.
+    Taken(Vec<Item>),
 }
 
 impl Reading {
@@ -63,6 +65,7 @@ impl Reading {
         let items: Box<dyn Iterator<Item = Item>> = match *self {
             Reading::Literal => Box::new((1..).zip(text.split(|&byte| byte == 0)).map(numbered)),
             Reading::Column(ref column) => Box::new((1..).zip(column.rows()).map(numbered)),
+            Reading::Taken(ref items) => Box::new(items.iter().cloned()),
             Reading::Lines => Box::new(of_lines(text, unquote)),
             Reading::BeforeLabel => Box::new(of_lines(text, |line| {
                 let line = line.trim_ascii();

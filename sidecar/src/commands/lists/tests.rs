@@ -1,15 +1,18 @@
 use std::ffi::OsStr;
 use std::fs;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use foreread_host::mount_table::MountEntry;
-use foreread_host::paths::stays_below;
-
+use foreread_host::paths::{shown, stays_below};
+use foreread_proto::control::MAX_ITEMS;
+use foreread_text::MAX_ROW_BYTES;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::list::{List, TRIAL_BYTES};
 use super::*;
 
 /// A directory that stands in for a mount, with these files in `train`.
@@ -99,6 +102,17 @@ fn a_manifest_is_a_list() {
     fake.reads_as(b"cat/\xe9 1.jpg\ndog/b.jpg\ncat/c, d.jpg\n", &files);
     fake.reads_as(b"Path\ncat\ndog\n", &["cat", "dog"]);
     fake.reads_as(b"cat 120 3\ndog 80 4\n", &["cat", "dog"]);
+}
+
+#[test]
+fn the_paths_of_ranges_are_found_as_those_of_any_list() {
+    let fake = Fake::new(&["d/é.bin", "#b.bin"]);
+    let file = fake.file(b"d\\\xe9.bin,0,5\n#b.bin,5,5\nd\\\xe9.bin,9,5\ngone.bin,0,5\n");
+    let RangeList { paths: list, ranges } = RangeList::read(&file, &fake.mount.point.join("train")).unwrap();
+    let paths = list.paths(&fake.mount, Path::new("/no/nas")).unwrap();
+    let named: Vec<_> = ranges.iter().map(|range| paths[range.path as usize].to_str().unwrap()).collect();
+    assert_eq!(named, ["train/d/é.bin", "train/#b.bin", "train/d/é.bin", "train/gone.bin"]);
+    assert!(list.first_missing(&fake.mount, Path::new("/no/nas")).unwrap().contains("line 4: 'gone.bin'"));
 }
 
 #[test]

@@ -1,17 +1,14 @@
 //! `foreread hint`.
 
-mod ranges;
-
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::{ArgGroup, Args};
-use foreread_host::mount_table::MountTable;
+use foreread_host::mount_table::{MountEntry, MountTable};
 use foreread_volume::steer::PathHint;
 
-use self::ranges::RangeList;
-use super::lists::{PathList, read_indices};
+use super::lists::{PathList, RangeList, read_indices};
 use super::wording::counted;
 use crate::control::client::Client;
 
@@ -47,38 +44,51 @@ impl HintArgs {
     pub fn run(self) -> anyhow::Result<()> {
         let (mount, path) = MountTable::read()?.find(&self.path)?;
         let mut client = Client::connect(&mount)?;
+        let directory = path.parent().filter(|_| path.is_file()).unwrap_or(&path);
         if let Some(file) = &self.ranges {
-            let source = PathBuf::from(client.status()?.source);
-            let hint = RangeList::read(file)?.into_hint(&path, &mount, &source)?;
-            return client.hint(hint).map(drop);
+            let RangeList { paths: list, ranges } = RangeList::read(file, directory)?;
+            return send_paths(&mut client, &mount, &list, |paths| PathHint::Ranges { paths, ranges });
         }
-        let Some(file) = self.list.as_ref().or(self.order.as_ref()) else {
-            let hint = match &self.indices {
-                Some(file) => PathHint::Indices { len: self.len, indices: read_indices(file)? },
-                None => PathHint::Seed(self.seed.unwrap_or_default()),
-            };
-            return client.hint(hint).map(drop);
+        if let Some(file) = self.list.as_ref().or(self.order.as_ref()) {
+            let kind = if self.list.is_some() { PathHint::List } else { PathHint::Order };
+            return send_paths(&mut client, &mount, &PathList::read(file, Some(directory))?, kind);
+        }
+        let hint = match &self.indices {
+            Some(file) => PathHint::Indices { len: self.len, indices: read_indices(file)? },
+            None => PathHint::Seed(self.seed.unwrap_or_default()),
         };
-        let (list, source) = (PathList::read(file, Some(&path))?, PathBuf::from(client.status()?.source));
-        let paths = list.paths(&mount, &source)?;
-        let listed = paths.len() as u64;
-        let missing =
-            client.hint(if self.list.is_some() { PathHint::List(paths) } else { PathHint::Order(paths) })?;
-        if missing > 0 {
-            let first =
-                list.first_missing(&mount, &source).map(|first| format!("; {first}")).unwrap_or_default();
-            ensure!(
-                missing < listed,
-                "none of the paths is a file in the mount{first}; check where the list starts from"
-            );
-            let _ = writeln!(
-                io::stderr(),
-                "foreread: {} of {listed} not found in the mount{first}",
-                counted(missing, "path")
-            );
-        }
-        Ok(())
+        client.hint(hint).map(drop)
     }
+}
+
+fn send_paths(
+    client: &mut Client,
+    mount: &MountEntry,
+    list: &PathList,
+    hint: impl FnOnce(Vec<PathBuf>) -> PathHint,
+) -> anyhow::Result<()> {
+    let source = PathBuf::from(client.status()?.source);
+    let paths = list.paths(mount, &source)?;
+    let listed = paths.len() as u64;
+    let hint = hint(paths);
+    let has_ranges = matches!(hint, PathHint::Ranges { .. });
+    let missing = match client.hint(hint)? {
+        0 => return Ok(()),
+        // The mount counts a path once for each message that has ranges in it.
+        _ if has_ranges => list.count_missing(mount, &source).max(1),
+        missing => missing,
+    };
+    let first = list.first_missing(mount, &source).map(|first| format!("; {first}")).unwrap_or_default();
+    ensure!(
+        missing < listed,
+        "none of the paths is a file in the mount{first}; check where the list starts from"
+    );
+    let _ = writeln!(
+        io::stderr(),
+        "foreread: {} of {listed} not found in the mount{first}",
+        counted(missing, "path")
+    );
+    Ok(())
 }
 
 /// torch takes a negative seed as its two's complement.
