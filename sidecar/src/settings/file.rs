@@ -2,16 +2,13 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{anyhow, ensure};
-use foreread_host::paths::{expand_home, shown, stays_below};
+use foreread_host::paths::{expand_home, shown};
 use foreread_proto::text::printable;
-use foreread_volume::config::LimitRule;
-use serde::Deserialize;
 
-use super::Options;
-use super::values::{Bandwidth, Typed, Uid};
+use super::options::Options;
 
 /// The settings reach the server in one environment variable, which Linux caps at 128 KiB.
 const MAX_FILE_BYTES: u64 = 32 << 10;
@@ -38,8 +35,7 @@ fn parse(bytes: &[u8]) -> Result<Options, String> {
         .map_err(|error| locate(bytes, error.valid_up_to(), "this is not UTF-8; save the file as UTF-8"))?;
     let options: Options = toml::from_str(text)
         .map_err(|error| locate(bytes, error.span().map_or(0, |span| span.start), error.message()))?;
-    let has_no_rate = |rule: &Rule| rule.read.is_none() && rule.write.is_none();
-    if let Some(rule) = options.limit.iter().find(|rule| has_no_rate(rule.get_ref())) {
+    if let Some(rule) = options.limit.iter().find(|rule| !rule.get_ref().has_rate()) {
         return Err(locate(bytes, rule.span().start, "a limit needs a `read` or a `write` rate"));
     }
     let tuning = &options.tuning;
@@ -64,53 +60,4 @@ fn locate(text: &[u8], offset: usize, cause: &str) -> String {
         quoted += "...";
     }
     format!("line {} (`{quoted}`): {}", index + 1, printable(cause.as_bytes()))
-}
-
-/// The `version` key.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(try_from = "u32")]
-pub struct Version;
-
-impl TryFrom<u32> for Version {
-    type Error = &'static str;
-
-    fn try_from(number: u32) -> Result<Version, Self::Error> {
-        (number == 1).then_some(Version).ok_or("this foreread reads only version 1; upgrade it")
-    }
-}
-
-/// One `[[limit]]` table.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Rule {
-    user: Option<Typed<Uid>>,
-    directory: Option<Directory>,
-    read: Option<Typed<Bandwidth>>,
-    write: Option<Typed<Bandwidth>>,
-}
-
-impl From<Rule> for LimitRule {
-    fn from(rule: Rule) -> LimitRule {
-        LimitRule {
-            uid: rule.user.map(|user| user.value.0),
-            directory: rule.directory.map(|directory| directory.0),
-            read_bytes: rule.read.and_then(|rate| rate.value.0),
-            write_bytes: rule.write.and_then(|rate| rate.value.0),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "PathBuf")]
-struct Directory(PathBuf);
-
-impl TryFrom<PathBuf> for Directory {
-    type Error = &'static str;
-
-    fn try_from(path: PathBuf) -> Result<Directory, Self::Error> {
-        if !stays_below(&path) {
-            return Err("write the directory relative to the mount point, as in \"datasets/coco\"");
-        }
-        Ok(Directory(path.iter().filter(|&name| name != ".").collect()))
-    }
 }

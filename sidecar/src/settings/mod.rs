@@ -5,6 +5,7 @@
 //! size and the tuning are read again later.
 
 mod file;
+mod file_keys;
 pub mod live;
 mod options;
 pub mod reload;

@@ -13,7 +13,7 @@ use foreread_proto::text::printable;
 use foreread_shared_cache::Url;
 use serde::{Deserialize, Serialize};
 
-use super::file::{Rule, Version};
+use super::file_keys::{Rule, Version};
 use super::values::{Address, Bandwidth, Count, Frequency, Size, Ttl, Typed};
 
 #[derive(Args, Clone, Debug, Default, Serialize, Deserialize)]
