@@ -5,6 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use procfs::process::{FDInfo, FDPermissions, Process};
+use procfs::{CurrentSI, KernelStats};
 
 /// A job with more processes, or a process with more descriptors, is looked at in part.
 const MAX_LISTED: usize = 4096;
@@ -25,6 +26,14 @@ pub fn all() -> impl Iterator<Item = u32> {
 pub fn name_and_parent(pid: u32) -> Option<(String, u32)> {
     let status = process(pid)?.status().ok()?;
     Some((status.name, status.ppid.unsigned_abs()))
+}
+
+/// The ticks that all cores have been idle for, and their ticks in all.
+pub fn idle_and_total_ticks() -> Option<(u64, u64)> {
+    let time = KernelStats::current().ok()?.total;
+    let idle = time.idle + time.iowait.unwrap_or(0);
+    let interrupted: u64 = [time.irq, time.softirq, time.steal].into_iter().flatten().sum();
+    Some((idle, idle + time.user + time.nice + time.system + interrupted))
 }
 
 fn children(pid: u32) -> Vec<u32> {

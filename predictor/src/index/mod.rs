@@ -40,13 +40,7 @@ pub struct FileList {
 }
 
 impl FileList {
-    /// The list of a loader that dropped a few files, given what it opened in a whole epoch. `None` if it
-    /// opened every file, or left out more than a tenth: that is a split or a rank's share.
-    pub fn without_unread(&self, was_opened: impl Fn(FileId) -> bool) -> Option<FileList> {
-        self.only_read(was_opened).filter(|part| self.files.len() - part.files.len() <= self.files.len() / 10)
-    }
-
-    /// As `without_unread`, however many files were left out. `None` if the loader opened every file, or none.
+    /// The list of a loader that dropped files, given what it opened in an epoch. `None` if that was all, or none.
     pub(crate) fn only_read(&self, was_opened: impl Fn(FileId) -> bool) -> Option<FileList> {
         let files: Vec<FileId> = self.files.iter().copied().filter(|&file| was_opened(file)).collect();
         let dropped = self.files.len() - files.len();

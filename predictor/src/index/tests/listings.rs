@@ -118,11 +118,11 @@ fn ultralytics_drops_an_empty_image_and_leaves_its_cache() {
 }
 
 #[test]
-fn a_list_loses_a_few_unread_files_but_not_a_split() {
+fn a_list_loses_its_unread_files() {
     let list = FileList { label: "list".into(), root: FileId::ROOT, files: (0..100).map(FileId).collect() };
-    assert_eq!(list.without_unread(|file| file.0 > 1).unwrap().files, list.files[2..]);
-    assert_eq!(list.without_unread(|file| file.0 == u32::MAX), None);
-    assert_eq!(list.without_unread(|_| true), None);
+    assert_eq!(list.only_read(|file| file.0 > 1).unwrap().files, list.files[2..]);
+    assert_eq!(list.only_read(|file| file.0 == u32::MAX), None);
+    assert_eq!(list.only_read(|_| true), None);
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
