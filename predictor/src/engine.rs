@@ -84,6 +84,8 @@ impl Engine {
             }
             Event::Missed { extent, reader, waited } => {
                 streams.missed(world, extent, reader, waited);
+                let cause = streams.cause_of(world, world.store.owner(extent.file), waited);
+                meter.observe(world.now, event, None, cause);
                 world.fetches.note_miss();
             }
             Event::Forecast { user, ref forecast } => {

@@ -340,7 +340,7 @@ def test_an_epoch_of_100_million_samples_is_not_drawn_whole(site, run_job):
 
     run_job(lambda: train(itertools.islice(data.DataLoader(Huge(), 20), 60), patience=1))
     site.assert_read_ahead()
-    assert site.sentences().startswith("100,000,000 files an epoch")
+    assert site.sentences().startswith("100,000,000 opens an epoch")
 
 
 @pytest.mark.filterwarnings("error::foreread.HintWarning")

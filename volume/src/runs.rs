@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use foreread_host::processes::{self, SHEPHERD};
 use foreread_predictor::tree::Tree;
-use foreread_predictor::{Event, Meter, Time, Usage};
+use foreread_predictor::{Event, Extent, Meter, Time, Usage};
 use parking_lot::Mutex;
 
 use crate::lru::{LruCache, bounded};
@@ -67,7 +67,9 @@ impl Default for RunMeters {
 impl RunMeters {
     pub fn observe(&mut self, now: Time, event: &Event, tree: &Tree, lineage: &Lineage) {
         match *event {
-            Event::Open { file, reader, .. } | Event::Close { file, reader, .. } => {
+            Event::Open { file, reader, .. }
+            | Event::Close { file, reader, .. }
+            | Event::Missed { extent: Extent { file, .. }, reader, .. } => {
                 for &run in lineage.runs_of(reader.thread).iter() {
                     self.0.get_or_insert_mut(run, Meter::default).observe(now, event, tree.size(file), None);
                 }

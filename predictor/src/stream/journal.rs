@@ -127,6 +127,7 @@ pub struct Journal {
     pub recent: VecDeque<Seen>,
     pub epoch: Epoch,
     pub epochs_ended: u32,
+    was_irregular: bool,
     /// The sums of those epochs.
     ended: StreamUsage,
     tick: Tick,
@@ -237,10 +238,16 @@ impl Journal {
         self.last_repeats.clear();
         self.new_workers_since = None;
         self.epochs_ended += 1;
+        self.was_irregular = old.is_irregular();
         let end = self.recent.get(first.saturating_sub(1)).map_or(old.started_at, |seen| seen.at);
         let report = EpochReport { number: self.epochs_ended, ..old.report(end) };
         self.ended.add(&report);
         (old, report)
+    }
+
+    /// Whether files came more than once in this epoch or the last.
+    pub fn repeats_files(&self) -> bool {
+        self.was_irregular || self.epoch.is_irregular()
     }
 
     pub fn usage(&self) -> StreamUsage {

@@ -176,8 +176,9 @@ impl Stream {
 
     fn log_epochs(&mut self, world: &mut World) {
         for ended in self.recogniser.take_ended() {
-            let sentence = self.status(world).describe_ended(&ended);
-            keep_latest(&mut world.finished_epochs, (sentence, ended.report));
+            if let Some(sentence) = self.status(world).describe_ended(&ended) {
+                keep_latest(&mut world.finished_epochs, (sentence, ended.report));
+            }
         }
     }
 

@@ -26,8 +26,15 @@ impl<'a> Status<'a> {
         Status { stream, known: &stream.recogniser, plan: &stream.prefetcher, world }
     }
 
-    pub fn describe_ended(&self, ended: &Ended) -> String {
-        ended.order.clone().unwrap_or_else(|| self.describe_unknown(ended.report.opens))
+    /// `None` if it was an epoch only to the plan.
+    pub fn describe_ended(&self, ended: &Ended) -> Option<String> {
+        let unknown = || self.opens_show_epochs().then(|| self.describe_unknown(ended.report.opens));
+        ended.order.clone().or_else(unknown)
+    }
+
+    /// With no order, an epoch shows only if each file is one sample, and comes once.
+    fn opens_show_epochs(&self) -> bool {
+        !self.known.journal.repeats_files() && !self.plan.large_files.are_read_in_part()
     }
 
     /// Of an epoch that has had `opens`.
@@ -84,15 +91,13 @@ impl<'a> Status<'a> {
 
     pub fn bottleneck(&self) -> Option<Bottleneck> {
         if self.reads_records() && !self.stream.parked {
-            let epoch = self.known.scouted.records.epoch();
-            let is_notable = (epoch.hits as f64) < (1.0 - NOTABLE_STALLS) * epoch.opens as f64;
-            // Records that the plan had claimed came late. The others it had no room for, or heard of too late.
-            let late = epoch.predicted.saturating_sub(epoch.hits);
-            let cause = if late >= epoch.opens - epoch.predicted.min(epoch.opens) {
-                Bottleneck::Bandwidth
-            } else {
-                Bottleneck::OrderUnknown
-            };
+            let records = &self.known.scouted.records;
+            let (epoch, misses) = (records.epoch(), records.avoidable_misses());
+            let is_notable = misses as f64 > NOTABLE_STALLS * epoch.opens as f64;
+            // The plan had no room for these, or heard of them too late. Other misses it had claimed.
+            let unplanned = epoch.opens.saturating_sub(epoch.predicted);
+            let cause =
+                if misses >= 2 * unplanned { Bottleneck::Bandwidth } else { Bottleneck::OrderUnknown };
             return is_notable.then_some(cause);
         }
         match self.has_order() {
@@ -122,25 +127,25 @@ impl<'a> Status<'a> {
             return None;
         }
         let last_open = self.known.journal.recent.back().map_or(self.world.now, |seen| seen.at);
+        let knows_epoch = has_order || self.opens_show_epochs();
         let epoch = if self.reads_records() {
             self.known.scouted.records.epoch()
         } else {
-            EpochReport {
-                number: self.known.journal.epochs_ended + 1,
-                ..self.known.journal.epoch.report(last_open)
-            }
+            let number = if knows_epoch { self.known.journal.epochs_ended + 1 } else { 0 };
+            EpochReport { number, ..self.known.journal.epoch.report(last_open) }
         };
         let len = lead.map(|lead| lead.list.as_ref().map_or(lead.pass.len(), |list| list.len()));
         let len = len
             .or(Some(self.known.scouted.length).filter(|&len| is_scouted && len > 0))
             .or(self.known.dataset.len());
         let share_read = len.map(|len| (epoch.opens as f64 / f64::from(len.max(1))).min(1.0));
-        let progress = lead.map(|lead| lead.pass.progress()).or(share_read);
+        let progress = lead.map(|lead| lead.pass.progress()).or(share_read).filter(|_| knows_epoch);
 
         let mut sentence = match lead {
             Some(lead) => lead.describe(),
             None if is_scouted => self.known.scouted.describe(),
-            None => self.describe_unknown(epoch.opens),
+            None if knows_epoch => self.describe_unknown(epoch.opens),
+            None => self.describe_unknown(self.stream.samples()),
         };
         let trouble = self
             .known
@@ -150,7 +155,9 @@ impl<'a> Status<'a> {
         if let Some(trouble) = trouble.filter(|_| !is_scouted) {
             sentence = format!("{trouble}, so the opens are the guide: {sentence}");
         }
-        sentence += &format!("; epoch {}", epoch.number);
+        if knows_epoch {
+            sentence += &format!("; epoch {}", epoch.number);
+        }
         if let Some(progress) = progress {
             sentence += &format!(", {:.0}%", 100.0 * progress);
         }
@@ -167,6 +174,9 @@ impl<'a> Status<'a> {
             0 | 1 => {}
             orders => sentence += &format!("; one of {orders} orders in use"),
         }
+        // A scout counts a file each time that it is opened, as a video is for each clip.
+        let is_len_of_opens = is_scouted && !self.reads_records() && self.known.journal.repeats_files();
+        let files = if is_len_of_opens { self.known.dataset.len() } else { len };
         let locked = self.known.locked.filter(|_| has_order);
         Some(StreamReport {
             id: self.stream.id,
@@ -176,7 +186,7 @@ impl<'a> Status<'a> {
             locked_at: locked.map(|lock| lock.at),
             locked_after_opens: locked.map(|lock| lock.opens),
             reads_records: self.reads_records(),
-            files: len.map_or(self.known.journal.epoch.files.len() as u64, u64::from),
+            files: files.map_or(self.known.journal.epoch.files.len() as u64, u64::from),
             epoch,
             progress,
             lookahead: self.plan.claims(self.known) + self.known.scouted.range_claims(),

@@ -1,5 +1,6 @@
 //! Totals over the whole run, where a stream's report speaks of its present epoch.
 
+mod open_waits;
 mod readers;
 mod slowest;
 
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use fixedbitset::FixedBitSet;
 
+use self::open_waits::OpenWaits;
 use self::readers::Readers;
 use self::slowest::Slowest;
 use crate::{Bottleneck, Ending, EpochReport, Event, FileId, Served, Time};
@@ -75,6 +77,7 @@ impl StreamUsage {
 pub struct Meter {
     counts: Usage,
     readers: Readers,
+    open_waits: OpenWaits,
     /// By id.
     read_before: FixedBitSet,
     slowest: Slowest,
@@ -96,7 +99,14 @@ impl Meter {
                 }
                 self.stalled(file, waited, cause);
             }
+            Event::Missed { extent, reader, waited } => {
+                if self.open_waits.add(extent.file, reader.thread, waited) {
+                    self.readers.missed(reader.thread, now, waited);
+                    self.stalled(extent.file, waited, cause);
+                }
+            }
             Event::Close { file, reader, waited, bytes_read } => {
+                let waited = self.open_waits.settle(file, reader.thread, waited);
                 self.readers.active(reader.thread, now, waited);
                 self.count_bytes(file, size.unwrap_or(0), bytes_read);
                 self.stalled(file, waited, cause);

@@ -22,6 +22,7 @@ pub struct Reader {
     start: f64,
     end: f64,
     stalled: f64,
+    last_miss: Time,
     /// Its latest open, unless that was a second one.
     pub first_open: Option<FileId>,
 }
@@ -57,6 +58,13 @@ impl Readers {
         (reader.start, reader.end) = (reader.start.min(start), now.as_secs_f64());
         reader.stalled += waited.as_secs_f64();
         reader
+    }
+
+    /// Workers may read through one handle that their parent opened, so its misses can overlap.
+    pub fn missed(&mut self, thread: u32, now: Time, waited: Duration) {
+        let last_miss = self.by_thread.get(&thread).map_or(Time::ZERO, |reader| reader.last_miss);
+        let reader = self.active(thread, now, waited.min(now.saturating_sub(last_miss)));
+        reader.last_miss = now;
     }
 
     pub fn delay(&self) -> Duration {

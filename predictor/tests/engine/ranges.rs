@@ -31,6 +31,7 @@ struct Mount {
     vouched: HashSet<FileId>,
     in_flight: VecDeque<(Time, Action)>,
     counts: Counts,
+    logged_epochs: Vec<(String, EpochReport)>,
 }
 
 fn pages(extent: Extent) -> impl Iterator<Item = (FileId, u64)> {
@@ -57,6 +58,7 @@ impl Mount {
             vouched: HashSet::new(),
             in_flight: VecDeque::new(),
             counts: Counts::default(),
+            logged_epochs: Vec::new(),
         };
         for id in (1..=files).map(FileId) {
             let name = format!("{}.bin", id.0).into_bytes().into();
@@ -80,6 +82,7 @@ impl Mount {
     fn step(&mut self) {
         let step = self.driver.step(self.now);
         self.evict(step.evictions);
+        self.logged_epochs.extend(step.finished_epochs);
         step.released.into_iter().flat_map(pages).for_each(|page| _ = self.in_ram.remove(&page));
         self.in_flight.extend(step.actions.into_iter().map(|action| (self.now + TRIP, action)));
         assert!(self.in_ram.len() as u64 * PAGE <= self.settings.memory_bytes);
@@ -180,6 +183,20 @@ impl Mount {
 
     fn report(&self) -> PlanReport {
         self.driver.engine().report(self.now)
+    }
+}
+
+#[test]
+fn misses_as_an_epoch_begins_are_no_bottleneck() {
+    for (misses, bottleneck) in [(6 * BATCH, None), (500, Some(Bottleneck::OrderUnknown))] {
+        let (mut mount, all) = (Mount::new(1, 1000 * RECORD, 16 * MIB), records(1, 1000, RECORD));
+        let read = |i: usize| Read { sample: Some(i as u64), extent: all[i], is_urgent: false };
+        mount.forecast(1, (0..1000).map(read).collect(), 0, 1000);
+        for &extent in &all[..misses] {
+            mount.tell(Event::Missed { extent, reader: Reader { thread: 7, user: USER }, waited: TRIP });
+        }
+        mount.forecast(1, Vec::new(), 1000, 1000);
+        assert_eq!(mount.report().streams[0].bottleneck, bottleneck);
     }
 }
 
@@ -301,6 +318,17 @@ fn a_file_that_fits_is_fetched_whole_once_its_misses_cost_more() {
     let counts = mount.take_counts();
     assert!(counts.misses <= 240 && counts.source_bytes <= 402 * MIB, "{counts:?}");
     assert_eq!(mount.vouched.len(), 1);
+}
+
+#[test]
+fn clips_from_a_few_videos_make_no_epochs() {
+    let (mut mount, all) = (Mount::new(20, 250 * RECORD, 0), records(20, 250, RECORD));
+    for &clip in &Random(1).shuffled(&all)[..1000] {
+        mount.visit(7, &[clip]);
+    }
+    let (logged, stream) = (&mount.logged_epochs, &mount.report().streams[0]);
+    assert!(logged.is_empty() && !stream.sentence.contains("; epoch"), "{logged:?} {stream:?}");
+    assert_eq!((stream.epoch.number, stream.progress), (0, None));
 }
 
 #[test]

@@ -52,6 +52,18 @@ fn a_sample_may_have_several_files() {
 }
 
 #[test]
+fn files_that_are_opened_again_and_again_count_once() {
+    let (mut mount, files) = site();
+    let order: Vec<_> = (0..15).flat_map(|round| Random(round).shuffled(&files[..200])).collect();
+    let reads = order.iter().copied().map(Read::whole).collect();
+    let forecast = Box::new(Forecast { reads, spread: 128, length: 3000, ..Forecast::new(1) });
+    mount.tell(Event::Forecast { user: UserId(0), forecast });
+    mount.read(&Loader::default().epoch(&order));
+    assert_says(&mount, "3,000 opens an epoch; order from the scout; epoch 1,");
+    assert_eq!(mount.engine.report(mount.now).streams[0].files, 200);
+}
+
+#[test]
 fn the_search_takes_over_from_a_scout_that_is_wrong() {
     let (mut mount, files) = site();
     tell(&mut mount, 0, 1, &Random(1).shuffled(&files), None);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use foreread_predictor::{Event, FileId, Meter, Reader, Served, Usage, UserId};
+use foreread_predictor::{Event, Extent, FileId, Meter, Reader, Served, Usage, UserId};
 
 use crate::mount::{Mount, SIZE};
 
@@ -73,4 +73,22 @@ fn each_file_counts_once_and_those_that_cost_most_are_kept() {
         (usage.slowest[0], usage.bytes_read, usage.distinct_bytes),
         ((FileId(1), 150 * FETCH), 21_000, 29_980)
     );
+}
+
+#[test]
+fn waits_in_a_file_that_stays_open_count_at_once_and_only_once() {
+    let (mut meter, file, reader) = (Meter::default(), FileId(1), Reader { thread: 1, user: UserId(0) });
+    // Four workers wait side by side, through their parent's handle.
+    for miss in 0..400 {
+        let extent = Extent { file, offset: miss << 20, len: 4096 };
+        let now = (1 + miss as u32 / 4) * 2 * FETCH;
+        meter.observe(now, &Event::Missed { extent, reader, waited: FETCH }, None, None);
+    }
+    let while_open = meter.usage(Vec::new());
+    assert_about(while_open.read_delay, 1.0);
+    assert_eq!(while_open.slowest, [(file, 400 * FETCH)]);
+
+    let close = Event::Close { file, reader, waited: 401 * FETCH, bytes_read: Some(400 * 4096) };
+    meter.observe(200 * FETCH, &close, Some(400 << 20), None);
+    assert_eq!(meter.usage(Vec::new()).stalled, 401 * FETCH);
 }

@@ -187,8 +187,7 @@ mod tests {
     #[test]
     fn two_slow_jobs_and_a_problem_fit_a_small_terminal() {
         let screen = screen(80, 24);
-        for text in
-            ["coco", "at 50%", "NAS bandwidth", "faces", "too small", "disk is full", "1,234 labels.csv"]
+        for text in ["coco", "at 50%", "come late", "faces", "too small", "disk is full", "1,234 labels.csv"]
         {
             assert!(screen.contains(text), "no {text} in\n{screen}");
         }
@@ -197,7 +196,7 @@ mod tests {
     #[test]
     fn the_verdict_is_on_the_screen() {
         let screen = screen(80, 24);
-        assert!(screen.contains("30 s for writes") && screen.contains("Advice: each write"), "{screen}");
+        assert!(screen.contains("30 s for writes") && screen.contains("Advice: writes wait"), "{screen}");
     }
 
     #[test]

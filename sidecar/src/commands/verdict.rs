@@ -19,7 +19,8 @@ pub fn figures(report: &Report) -> Vec<Figure> {
     let cause = main_cause(report).map(|cause| format!(" ({})", cause.text)).unwrap_or_default();
     let waits =
         format!("{} for reads{cause}, {}", waited(status, usage.read_wait_seconds), other_waits(report));
-    let mut lines = vec![("Reads", reads(usage)), ("Bytes", format!("{}; {}", fetched(status), used(usage)))];
+    let mut lines = vec![("Reads", reads(status, usage))];
+    lines.push(("Bytes", format!("{}; {}", fetched(status), used(usage))));
     lines.push(("Waits", waits));
     lines.extend(slowest(status, usage));
     lines.extend(helpers(report));
@@ -29,7 +30,7 @@ pub fn figures(report: &Report) -> Vec<Figure> {
 /// For one of a mount's several jobs: first what was its `own`, and then what cannot be told apart.
 fn figures_of_job(report: &Report, own: &Usage) -> Vec<Figure> {
     let status = &report.status;
-    let mut lines = vec![("Reads", reads(own)), ("Bytes", used(own))];
+    let mut lines = vec![("Reads", reads(status, own)), ("Bytes", used(own))];
     lines.push(("Waits", format!("{} for reads", waited(status, own.read_wait_seconds))));
     lines.extend(slowest(status, own));
     let common =
@@ -38,7 +39,11 @@ fn figures_of_job(report: &Report, own: &Usage) -> Vec<Figure> {
     lines
 }
 
-fn reads(usage: &Usage) -> String {
+fn reads(status: &Status, usage: &Usage) -> String {
+    // The open of a file of records is a miss, however well its records are fetched ahead.
+    if status.plan.as_ref().is_some_and(|plan| 2 * plan.records > usage.reads) {
+        return counted(usage.opens, "open");
+    }
     let repeats = match usage.opens > usage.reads + usage.reads / 100 {
         true => format!(" for {}", counted(usage.reads, "read")),
         false => String::new(),
@@ -84,13 +89,16 @@ fn slowest(status: &Status, usage: &Usage) -> Option<Figure> {
 fn helpers(Report { status, usage }: &Report) -> impl Iterator<Item = Figure> {
     let plan = status.plan.as_ref().filter(|plan| plan.records > 0);
     let records = plan.map(|plan| {
-        format!("{}, {} hits", counted(plan.records, "record"), percent(plan.record_hits, plan.records))
+        format!(
+            "{}, at least {} hits",
+            counted(plan.records, "record"),
+            percent(plan.record_hits, plan.records)
+        )
     });
-    let noun = if records.is_some() { "read" } else { "file" };
     let scout = match (usage.scouted_files, &usage.scout_trouble) {
         (Some(reads), trouble) => {
             let trouble = trouble.as_ref().map(|trouble| format!("; {trouble}")).unwrap_or_default();
-            Some(format!("named {} ahead of the job{trouble}", counted(reads, noun)))
+            Some(format!("named {} ahead of the job{trouble}", counted(reads, "read")))
         }
         (None, _) => is_notable(status, usage.read_wait_seconds).then(|| "none has reported".into()),
     };

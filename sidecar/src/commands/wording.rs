@@ -102,9 +102,9 @@ pub fn dataset(stream: &Stream) -> String {
 pub fn epoch(stream: &Stream) -> String {
     let epoch = stream.epoch.unwrap_or_default();
     let progress = stream.progress.map(|share| format!(" at {:.0}%", share * 100.0)).unwrap_or_default();
+    let span = if epoch.number == 0 { "lately".into() } else { format!("epoch {}{progress}", epoch.number) };
     format!(
-        "epoch {}{progress}: {} hits, stalled {}, lookahead {}",
-        epoch.number,
+        "{span}: {} hits, stalled {}, lookahead {}",
         percent(epoch.hits, epoch.opens),
         seconds(epoch.stalled_seconds),
         format_count(stream.lookahead.into())

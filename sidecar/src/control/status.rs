@@ -17,7 +17,8 @@ pub struct Cause {
 }
 
 pub const ORDER_UNKNOWN: Cause = Cause { name: "order_unknown", text: "the order is unknown" };
-pub const BANDWIDTH: Cause = Cause { name: "bandwidth", text: "NAS bandwidth is the limit" };
+pub const BANDWIDTH: Cause =
+    Cause { name: "bandwidth", text: "fetches come late, as the link or the cores are full" };
 pub const CACHE_TOO_SMALL: Cause =
     Cause { name: "cache_too_small", text: "the cache is too small to fetch far ahead" };
 pub const LIMIT: Cause = Cause { name: "limit", text: "a limit holds traffic back" };

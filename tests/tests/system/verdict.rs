@@ -219,7 +219,7 @@ fn status_says_how_the_scout_fares() {
     };
     assert!(!mount.command("status", "").contains("Scout"));
     send(0, b"train/000001.jpg\0train/000000.jpg\0");
-    assert_eq!(line(&mount.command("status", ""), "Scout"), "named 2 files ahead of the job");
+    assert_eq!(line(&mount.command("status", ""), "Scout"), "named 2 reads ahead of the job");
     send(4, b"");
     assert!(line(&mount.command("status", ""), "Scout").contains("the scout crashed"));
     assert_eq!(mount.status()["usage"]["scout_failures"], 1);

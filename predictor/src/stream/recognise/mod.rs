@@ -278,6 +278,7 @@ impl Recogniser {
             }
             self.lock_on(world.now, tick, false);
             self.scouted.length = explained.length;
+            self.scouted.repeats_files = self.journal.repeats_files();
         }
         Some(explained.claimed)
     }

@@ -15,6 +15,8 @@ pub struct Records {
     stalled: Duration,
     /// The misses since the job last moved on, and their time. They may be the first of a new epoch.
     pending: (u64, Duration),
+    /// How many records the job's workers read at once as an epoch begins.
+    in_hand: u32,
     epochs_ended: u32,
     /// The sums of those epochs.
     ended: StreamUsage,
@@ -29,10 +31,16 @@ impl Records {
         self.span = Some((self.span.map_or(now, |(start, _)| start), now));
         self.read = self.read.saturating_add(passed.samples);
         self.predicted += passed.predicted;
+        self.in_hand = in_hand;
     }
 
     pub fn missed(&mut self, waited: Duration) {
         self.pending = (self.pending.0 + 1, self.pending.1.saturating_add(waited));
+    }
+
+    /// The records that missed, but for the epoch's first, which no plan can be ahead of.
+    pub fn avoidable_misses(&self) -> u64 {
+        self.misses.min(self.read).saturating_sub(self.in_hand.into())
     }
 
     /// Each miss is taken to be of another record, so the hits are a lower bound.

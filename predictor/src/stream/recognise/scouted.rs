@@ -73,6 +73,8 @@ pub struct Scouted {
     pub records: Records,
     /// Its latest samples were ranges, and not files.
     pub reads_records: bool,
+    /// An epoch opens its files several times each.
+    pub repeats_files: bool,
     /// Whether that order came from a hint.
     is_hinted: bool,
     /// Epochs of records that have yet to be logged.
@@ -238,6 +240,7 @@ impl Scouted {
         match self.length {
             0 => order.into(),
             length if self.reads_records => format!("{} an epoch; {order}", counted(length, "record")),
+            length if self.repeats_files => format!("{} an epoch; {order}", counted(length, "open")),
             length => format!("{} an epoch; {order}", files(length)),
         }
     }
