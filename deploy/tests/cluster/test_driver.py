@@ -25,6 +25,8 @@ TRAIN = """
 after() { until [ -e /tmp/$1 ]; do sleep 1; done; echo; }
 { echo; after killed; after upgraded; } | foreread run /data -- python /job/train.py /data shuffled
 """
+# In each epoch, the scout lets so many calls of the dataset finish, to learn what a call reads.
+SCOUTS_OWN_CALLS = 3
 
 
 def plugin():
@@ -63,9 +65,9 @@ def test_a_pod_trains_across_a_kill_and_an_upgrade_of_the_plugin(driver):
     wait(lambda: pod.phase() != "Running")
     assert pod.phase() == "Succeeded"
     assert pod.kubectl("logs", "trainer").stdout.splitlines().count("done") == 3
-    # The scout reads a few samples too.
-    assert mount_total("opens") - opens >= 3 * FILES
-    assert re.search(r"Scout +named [1-9]", on_mount("status"))
+    assert 3 * FILES <= mount_total("opens") - opens <= 3 * (FILES + SCOUTS_OWN_CALLS)
+    assert "order from the scout" in on_mount("status")
+    assert mount_status()["usage"]["scout_failures"] == 0
     wait(lambda: mount_status()["cache_size"] == 48 << 20)
 
 

@@ -23,7 +23,8 @@ VALUES = {
             "speech": {"users": [1001], "groups": [1001]},
         }
     },
-    "resources": {"requests": {"cpu": "10m", "memory": "100Mi"}},
+    # A request is also a pod's share of a busy core. The two mounts must fit the node's one.
+    "resources": {"requests": {"cpu": "400m", "memory": "100Mi"}},
 }
 USERS = {"vision": 1000, "speech": 1001}
 
@@ -50,15 +51,7 @@ def await_driver():
 
 def on_mount(verb, *flags):
     command = ["sh", "-c", 'exec foreread "$0" "$MOUNT" "$@"', verb, *flags]
-    command = ["exec", "--namespace=foreread", "daemonset/foreread-mount-datasets", "--", *command]
-    # While a job keeps the emulated core busy, a server may take longer to answer than the command waits.
-    for _ in range(10):
-        done = kubectl(*command, check=False)
-        if "does not answer" not in done.stderr:
-            break
-        print(done.stderr)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return kubectl("exec", "--namespace=foreread", "daemonset/foreread-mount-datasets", "--", *command).stdout
 
 
 def mount_status():
