@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from .sites import TARGETS, TITLES
+from .sites import TITLES
 
-WIDTH, LEFT, LONGEST, BAR = 720, 104, 430, 16
+WIDTH, LEFT, LONGEST, BAR = 720, 112, 422, 16
 # A page of its own colour reads the same on a light site and a dark one.
 STYLE = (
     "text{font:13px sans-serif;fill:#1f2328}.title{font-weight:600;font-size:14px}.note{fill:#59636e}"
-    "rect{fill:#9aa4af}.foreread{fill:#0969da}.later{opacity:.55}.page{fill:#fff}"
+    "rect{fill:#9aa4af}.foreread,.run{fill:#0969da}.later{opacity:.55}.page{fill:#fff}"
 )
 
 
@@ -26,7 +26,7 @@ def draw(scenarios: Iterable[dict[str, Any]]) -> str:
         shapes.append(f'<text x="{x:.0f}" y="{y + 13}" class="{style}">{escape(words)}</text>')
 
     for scenario in scenarios:
-        runs = {target: scenario["runs"][target] for target in TARGETS if target in scenario["runs"]}
+        runs = {target: scenario["runs"][target] for target in TITLES if target in scenario["runs"]}
         times = {t: [seconds(r, at) for at in range(min(2, len(r[0]["epochs"])))] for t, r in runs.items()}
         scale = LONGEST / max(map(max, times.values()))
         y += 6
@@ -35,7 +35,7 @@ def draw(scenarios: Iterable[dict[str, Any]]) -> str:
         text(16, scenario["terms"], "note")
         y += 26
         for target, epochs in times.items():
-            text(16, TITLES[target], "title" if target == "foreread" else "")
+            text(16, TITLES[target], "title" if target in ("foreread", "run") else "")
             for at, taken in enumerate(epochs):
                 style = f"{target} later" if at else target
                 shapes.append(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 from torchvision.datasets import ImageFolder
 from torchvision.models import resnet18
 
@@ -74,6 +74,12 @@ def weighted(root: Path, hint: bool = False) -> Loader:
     return _batches(dataset, sampler=foreread.hinted(sampler, dataset) if hint else sampler)
 
 
+def sampled(dataset: Any, samples: int, batch_size: int) -> Loader:
+    torch.seed()
+    sampler = RandomSampler(dataset, num_samples=samples)
+    return _batches(dataset, batch_size, sampler=sampler, persistent_workers=True)
+
+
 class Captioned:
     def __init__(self, root: Path) -> None:
         with open(root / "metadata.csv", newline="") as file:
@@ -108,6 +114,19 @@ def yolo(root: Path) -> Loader:
     return loader
 
 
+def scaled_epoch(loader: Any, step_ms: float, patience: float) -> float:
+    """The seconds of an epoch, from its pace in the first few. Each worker gives a batch in a round."""
+    workers, start = max(1, loader.num_workers), time.perf_counter()
+    ends: list[float] = []
+    for _ in loader:
+        time.sleep(step_ms / 1000)
+        ends.append(time.perf_counter() - start)
+        # The first round includes the workers' start.
+        if len(ends) % workers == 0 and (timed := ends[-1] - ends[workers - 1]) > patience:
+            return ends[-1] + timed / (len(ends) - workers) * (len(loader) - len(ends))
+    return ends[-1]
+
+
 @dataclass
 class Epoch:
     seconds: float
@@ -116,6 +135,8 @@ class Epoch:
     """The share of the time that the accelerator works."""
     stalled: float | None
     """The share of samples that waited for a round trip or more."""
+    read_seconds: float
+    """The time that a worker spent in reading, on average."""
     nas_bytes: int
     cache_written_bytes: int
 
@@ -134,6 +155,7 @@ def run_epoch(loader: Loader, place: Site, step_ms: float, round_trip_ms: float)
         samples=len(waits),
         busy=steps * step_ms / 1000 / seconds,
         stalled=sum(wait * 1000 >= round_trip_ms for wait in waits) / len(waits) if waits else None,
+        read_seconds=sum(waits) / max(1, getattr(loader, "num_workers", 0)),
         nas_bytes=place.counters()["bytes_read"] - served,
         cache_written_bytes=place.written_bytes() - written,
     )

@@ -12,9 +12,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .rows import epochs, frozen, large, node, scale, shares, small
+from .rows import advice, epochs, frozen, large, node, scale, shares, small, start
 from .sites import TARGETS, TITLES, machine, parse_targets
-from .trial import Outcome, Trial
+from .trial import Outcome, Trial, number
 
 ROWS: dict[str, Callable[[Trial], Outcome]] = {
     "cold-read": large.cold_read,
@@ -26,6 +26,7 @@ ROWS: dict[str, Callable[[Trial], Outcome]] = {
     "warm-deep": small.warm_deep,
     "walk": small.walk,
     "label-scan": small.label_scan,
+    "repeated-start": start.repeated_start,
     "no-compute": epochs.no_compute,
     "no-compute-far": epochs.no_compute_far,
     "in-flight": node.in_flight,
@@ -38,11 +39,8 @@ ROWS: dict[str, Callable[[Trial], Outcome]] = {
     "remount": scale.remount,
     "frozen": frozen.view,
     "idle": epochs.idle,
+    "advice": advice.followed,
 }
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def show(outcome: Outcome) -> None:
@@ -54,11 +52,7 @@ def show(outcome: Outcome) -> None:
             cells.append(f"{TITLES[target]} {number(statistics.median(values))}{spread}")
         print(f"   {quantity}: {'; '.join(cells)}")
     for goal in outcome.goals:
-        bounds = {"at least": goal.at_least, "at most": goal.at_most}
-        bound = " and ".join(f"{words} {value:g}" for words, value in bounds.items() if value is not None)
-        verdict = {True: "met", False: "MISSED", None: "-"}[goal.met]
-        figure = "not measured" if goal.figure is None else number(goal.figure)
-        print(f"   {verdict:6} {goal.what}: {figure} (goal: {bound})")
+        print(f"   {goal}")
 
 
 def main() -> None:
@@ -79,7 +73,7 @@ def main() -> None:
     short = []
     for name in args.row or ROWS:
         print(f"== {name}", flush=True)
-        start = time.monotonic()
+        began = time.monotonic()
         try:
             outcome = ROWS[name](trial)
         except Exception:
@@ -87,10 +81,10 @@ def main() -> None:
             short.append(f"{name} (failed)")
             continue
         show(outcome)
-        print(f"   took {time.monotonic() - start:.0f} s", flush=True)
+        print(f"   took {time.monotonic() - began:.0f} s", flush=True)
         if not args.quick and any(goal.met is False for goal in outcome.goals):
             short.append(name)
-        goals = [asdict(goal) | {"met": goal.met} for goal in outcome.goals]
+        goals = [goal.as_json() for goal in outcome.goals]
         results["rows"][name] = asdict(outcome) | {"goals": goals, "quick": args.quick, "machine": machine()}
         if args.json:
             args.json.write_text(json.dumps(results, indent=1) + "\n")

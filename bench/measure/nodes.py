@@ -198,13 +198,6 @@ class Bench:
             print(f"   warnings from the mounts: {len(warnings)}; the first: {warnings[0]}")
 
 
-def show_goal(goal: Goal) -> None:
-    bound = f"at most {goal.at_most:g}" if goal.at_least is None else f"at least {goal.at_least:g}"
-    verdict = {True: "met", False: "MISSED", None: "-"}[goal.met]
-    figure = "not measured" if goal.figure is None else f"{goal.figure:.3g}"
-    print(f"   {verdict:6} {goal.what}: {figure} (goal: {bound})")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("bench/nodes", description=__doc__)
     parser.add_argument("case", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
@@ -236,7 +229,7 @@ def main() -> None:
     print("== goals")
     goals = list(bench.goals(runs))
     for goal in goals:
-        show_goal(goal)
+        print(f"   {goal}")
     if args.json:
         results = {
             "version": 1,
@@ -246,7 +239,7 @@ def main() -> None:
             "dataset_bytes": bench.bytes,
             "cases": runs,
             "failed": failed,
-            "goals": [asdict(goal) | {"met": goal.met} for goal in goals],
+            "goals": [goal.as_json() for goal in goals],
         }
         args.json.write_text(json.dumps(results, indent=1) + "\n")
     if failed:

@@ -23,7 +23,13 @@ from .data import HOME, MIB
 
 T = TypeVar("T")
 TARGETS = ("local", "nas", "rclone", "foreread")
-TITLES = {"local": "local disk", "nas": "bare NAS", "rclone": "rclone", "foreread": "foreread"}
+TITLES = {
+    "local": "local disk",
+    "nas": "bare NAS",
+    "rclone": "rclone",
+    "foreread": "foreread",
+    "run": "foreread run",
+}
 MOUNT_SECONDS = 120
 DEFAULT_MEMORY_MIB = 256
 
@@ -147,16 +153,32 @@ def mounted(
                 logged += log
 
 
+def _cache_flags(cache_bytes: float, memory_mib: int) -> list[str]:
+    extra = shlex.split(os.environ.get("BENCH_FLAGS", ""))
+    return [f"--cache-size={_mebibytes(cache_bytes)}MiB", f"--memory={memory_mib}MiB", *extra]
+
+
+def _mebibytes(size: float) -> int:
+    return max(1, round(size / MIB))
+
+
+def run_command(
+    source: Path, work: Path, cache_bytes: float, memory_mib: int = 32, flags: Sequence[str] = ()
+) -> list[str | Path]:
+    """What goes in front of a job."""
+    sizes = _cache_flags(cache_bytes, memory_mib)
+    return [binary(), "run", source, "--cache-dir", work / "cache", *sizes, *flags, "--"]
+
+
 def cache_command(
     target: str, source: Path, work: Path, cache_bytes: float, memory_mib: int
 ) -> list[str | Path]:
     places: list[str | Path] = ["mount", source, work / "mount", "--cache-dir", work / "cache"]
-    mib = max(1, round(cache_bytes / MIB))
     if target == "foreread":
-        extra = shlex.split(os.environ.get("BENCH_FLAGS", ""))
-        return [binary(), *places, f"--cache-size={mib}MiB", f"--memory={memory_mib}MiB", *extra]
+        return [binary(), *places, *_cache_flags(cache_bytes, memory_mib)]
     if not shutil.which("rclone"):
         sys.exit("rclone is not installed: install it, or leave it out with --targets")
+    mib = _mebibytes(cache_bytes)
     flags = (
         f"--config=/dev/null --vfs-cache-mode=full --vfs-cache-max-size={mib}M --vfs-cache-poll-interval=2s "
         "--dir-cache-time=1h --attr-timeout=1h --vfs-fast-fingerprint --no-checksum --vfs-read-ahead=64M"
@@ -174,7 +196,10 @@ def site(
     flags: Sequence[str] = (),
     program: Path | None = None,
 ) -> Iterator[Site]:
-    """`memory_mib` is small, so that RAM does not stand in for prediction. No `link` means no NAS."""
+    """`memory_mib` is small, so that RAM does not stand in for prediction. No `link` means no NAS.
+
+    For the target `run`, it is the bare NAS, and `run_command` goes in front of the job.
+    """
     with scratch() as work, ExitStack() as mounts:
         place = Site(dataset)
         if target != "local" and link:
@@ -218,8 +243,8 @@ def machine() -> dict[str, object]:
     }
 
 
-def parse_targets(text: str) -> list[str]:
+def parse_targets(text: str, known: Sequence[str] = TARGETS) -> list[str]:
     chosen = text.split(",")
-    if unknown := set(chosen) - set(TARGETS):
-        sys.exit(f"no target {unknown.pop()!r}; choose from {','.join(TARGETS)}")
-    return [target for target in TARGETS if target in chosen]
+    if unknown := set(chosen) - set(known):
+        sys.exit(f"no target {unknown.pop()!r}; choose from {','.join(known)}")
+    return [target for target in known if target in chosen]

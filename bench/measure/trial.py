@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 # For each quantity, for each target, the value from each repeat.
 Samples = dict[str, dict[str, list[float]]]
@@ -22,6 +22,23 @@ class Goal:
         if self.figure is None:
             return None
         return (self.at_least or 0) <= self.figure and (self.at_most is None or self.figure <= self.at_most)
+
+    def as_json(self) -> dict[str, object]:
+        return asdict(self) | {"met": self.met}
+
+    @property
+    def bound(self) -> str:
+        bounds = {"at least": self.at_least, "at most": self.at_most}
+        return " and ".join(f"{words} {value:g}" for words, value in bounds.items() if value is not None)
+
+    def __str__(self) -> str:
+        outcome = {True: "met", False: "MISSED", None: "-"}[self.met]
+        figure = "not measured" if self.figure is None else number(self.figure)
+        return f"{outcome:6} {self.what}: {figure} (goal: {self.bound})"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 @dataclass
@@ -55,13 +72,17 @@ class Trial:
         return lambda: target not in ("nas", "rclone") or time.perf_counter() < deadline
 
     def each(
-        self, measure: Callable[[str], dict[str, float]], skip: Sequence[str] = (), once: bool = False
+        self,
+        measure: Callable[[str], dict[str, float]],
+        skip: Sequence[str] = (),
+        once: bool = False,
+        slow: Sequence[str] = ("rclone",),
     ) -> Samples:
-        """Targets take turns, so that drift falls on all. No goal rests on rclone, so it runs once."""
+        """Targets take turns, so that drift falls on all. No goal rests on a `slow` one, so it runs once."""
         samples: Samples = {}
         for repeat in range(1 if once else self.repeats):
             for target in self.targets:
-                if target not in skip and not (repeat and target == "rclone"):
+                if target not in skip and not (repeat and target in slow):
                     for quantity, value in measure(target).items():
                         samples.setdefault(quantity, {}).setdefault(target, []).append(value)
         return samples
