@@ -24,7 +24,7 @@ SUITES: dict[str, tuple[Callable[[], None], Iterable[str]]] = {
 PIECES = [f"{suite}:{part}" for suite, (_, parts) in SUITES.items() for part in parts]
 # One for each feature. The others are variants of these, or costs that have no baseline.
 USUAL = {
-    "race": "seeded inferred hinted lora tokens arrow lmdb hdf5 zip video",
+    "race": "seeded inferred hinted lora lmdb hdf5 zip video",
     "limits": "cold-read sparse warm-large checkpoint warm-small walk label-scan repeated-start no-compute "
     "slow-link shares frozen advice",
     "nodes": "whole",
@@ -76,6 +76,11 @@ def chosen(names: Sequence[str]) -> list[str]:
     return pieces or usual
 
 
+def has_no_gap(results: Path, piece: str) -> bool:
+    """Beside the large input, the table shows only the gap of the small one."""
+    return table.read(results / "large").get(piece, table.Row()).gap is None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("bench/all", description=__doc__)
     parser.add_argument("results", type=Path, help="a directory; a piece that has a result there is not run")
@@ -95,7 +100,7 @@ def main() -> None:
         (args.results / size).mkdir(parents=True, exist_ok=True)
         for piece in chosen(args.piece):
             result = args.results.resolve() / size / f"{piece.replace(':', '-')}.json"
-            if table.has_result(result):
+            if table.has_result(result) or (size != sizes[0] and has_no_gap(args.results, piece)):
                 continue
             result.unlink(missing_ok=True)
             start = time.monotonic()

@@ -2,8 +2,9 @@
 
 import argparse
 import json
+import multiprocessing
+import os
 import statistics
-import subprocess
 import sys
 import time
 import traceback
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from . import chart, data, verdicts
+from . import chart, data, scenarios, verdicts
 from .scenarios import SCENARIOS, Scenario
 from .sites import INSTANT, TITLES, Link, Site, machine, parse_targets, run_command, scratch, site
 from .trial import Goal, ratio
@@ -24,21 +25,33 @@ TARGETS = tuple(TITLES)
 USUAL_TARGETS = ("local", "nas", "rclone", "run")
 
 
-def follow(command: list[str | Path], place: Site, link: Link, log: Path) -> Run:
+def _job(prefix: list[str | Path], arguments: list[str], reports: int, log: Path) -> None:
+    """Only `foreread run` needs a new Python. The others are spared the seconds of its imports."""
+    os.dup2(reports, sys.stdout.fileno())
+    with open(log, "w") as errors:
+        os.dup2(errors.fileno(), sys.stderr.fileno())
+    if prefix:
+        os.execv(prefix[0], [*prefix, sys.executable, "-m", scenarios.__name__, *arguments])
+    scenarios.main(arguments)
+
+
+def follow(prefix: list[str | Path], arguments: list[str], place: Site, link: Link, log: Path) -> Run:
     """Runs a job, and gathers its reports. From the first, which ends the set-up, the NAS has `link`."""
     result: Run = {"epochs": []}
     served, start = 0, time.perf_counter()
-    with (
-        open(log, "w") as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as job,
-    ):
-        for report in map(json.loads, job.stdout or ()):
+    inlet, outlet = os.pipe()
+    job = multiprocessing.get_context("fork").Process(target=_job, args=(prefix, arguments, outlet, log))
+    job.start()
+    os.close(outlet)
+    with open(inlet) as reports:
+        for report in map(json.loads, reports):
             before, served = served, place.counters(link)["bytes_read"]
             if "epoch" in report:
                 result["epochs"].append(report["epoch"] | {"nas_bytes": served - before})
             else:
                 result |= report
-    if job.returncode:
+    job.join()
+    if job.exitcode:
         raise RuntimeError(f"the job failed:\n{log.read_text()[-4000:]}")
     return result | {"seconds": time.perf_counter() - start, "nas_bytes": place.counters()["bytes_read"]}
 
@@ -57,11 +70,11 @@ def run(
     cache_bytes = size * scenario.cache_share
     data.read_all(dataset)  # Neither the NAS's own disk nor the local one is under test.
     with site(target, dataset, cache_bytes, INSTANT if is_scaled else link) as place, scratch() as work:
-        command = run_command(place.root, work, cache_bytes, flags=scenario.flags) if target == "run" else []
-        command += [sys.executable, "-m", "measure.scenarios", name, place.root]
-        command += [str(scenario.samples), str(epochs), *["--status"] * (target in ("foreread", "run"))]
-        command += [f"--patience={patience}"] if is_scaled else []
-        result = follow(command, place, link, work / "log") | {"dataset_bytes": size}
+        prefix = run_command(place.root, work, cache_bytes, flags=scenario.flags) if target == "run" else []
+        arguments = [name, str(place.root), str(scenario.samples), str(epochs)]
+        arguments += ["--status"] if target in ("foreread", "run") else []
+        arguments += [f"--patience={patience}"] if is_scaled else []
+        result = follow(prefix, arguments, place, link, work / "log") | {"dataset_bytes": size}
         if place.daemon:
             result |= {"cpu_seconds": place.cpu_seconds(), "resident_bytes": place.resident_bytes()}
         if target == "run":

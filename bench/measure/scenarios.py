@@ -73,7 +73,7 @@ SCENARIOS = {
 }
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenario", choices=SCENARIOS)
     parser.add_argument("root", type=Path)
@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("epochs", type=int)
     parser.add_argument("--status", action="store_true", help="end with foreread's status")
     parser.add_argument("--patience", type=float, help="scale one epoch from so many seconds of it")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     scenario, place = SCENARIOS[args.scenario], Site(args.root)
 
     start = time.perf_counter()
@@ -95,7 +95,7 @@ def main() -> None:
         epoch = jobs.run_epoch(loader, place, scenario.step_ms, scenario.round_trip_ms)
         print(json.dumps({"epoch": asdict(epoch)}), flush=True)
     if args.status:
-        print(json.dumps({"streams": place.status()["streams"]}))
+        print(json.dumps({"streams": place.status()["streams"]}), flush=True)
 
 
 if __name__ == "__main__":

@@ -54,11 +54,11 @@ def repeated_start(trial: Trial) -> Outcome:
                 _start(module, target, work, INSTANT)
             return {"s": _start(module, target, work, USUAL)}
 
-    samples = trial.each(measure, slow=("nas", "rclone"))
+    samples = trial.each(measure, skip=() if trial.quick else ("rclone",), slow=("nas", "rclone"))
     return Outcome(
         f"From starting Python until `import {module}` ends, with the whole environment on a new mount of "
         "the NAS. An earlier start has filled the cache. The time for `foreread run` to mount is included. "
-        "The bare NAS is timed once.",
+        "The bare NAS is timed once. rclone would take minutes, and runs only with --quick.",
         samples,
         [Goal("time / the local disk's", versus(samples, "s", "local"), at_most=3)],
     )
