@@ -166,7 +166,7 @@ impl Stream {
             return;
         }
         // The job reads its first records before a scout has named any.
-        scouted.records.missed(waited);
+        scouted.records.missed(extent, waited);
         if scouted.expects_ranges_of(extent.file, world.now) && scouted.missed(world, extent) {
             self.log_epochs(world);
         } else {

@@ -100,7 +100,8 @@ impl Meter {
                 self.stalled(file, waited, cause);
             }
             Event::Missed { extent, reader, waited } => {
-                if self.open_waits.add(extent.file, reader.thread, waited) {
+                let has_room = self.open_waits.add(extent.file, reader.thread, waited);
+                if has_room {
                     self.readers.missed(reader.thread, now, waited);
                     self.stalled(extent.file, waited, cause);
                 }

@@ -201,6 +201,19 @@ fn misses_as_an_epoch_begins_are_no_bottleneck() {
 }
 
 #[test]
+fn a_record_that_misses_page_by_page_is_one_miss() {
+    let (mut mount, all) = (Mount::new(1, 1000 * RECORD, 16 * MIB), records(1, 1000, RECORD));
+    let read = |i: usize| Read { sample: Some(i as u64), extent: all[i], is_urgent: false };
+    mount.forecast(1, (0..1000).map(read).collect(), 0, 1000);
+    for (file, page) in all.iter().step_by(20).copied().flat_map(pages) {
+        let extent = Extent { file, offset: page * PAGE, len: PAGE };
+        mount.tell(Event::Missed { extent, reader: Reader { thread: 7, user: USER }, waited: TRIP });
+    }
+    mount.forecast(1, Vec::new(), 1000, 1000);
+    assert_eq!(mount.report().streams[0].epoch.hits, 950);
+}
+
+#[test]
 fn scouted_records_arrive_in_time_and_are_counted() {
     let (mut mount, all) = (Mount::new(4, 1000 * RECORD, 16 * MIB), records(4, 1000, RECORD));
     for epoch in 0..2 {

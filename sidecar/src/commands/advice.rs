@@ -12,7 +12,7 @@ const NOTABLE_WAIT: (f64, f64) = (0.1, 0.5);
 const SHARE_TO_BLAME: f64 = 1.0 / 3.0;
 const MIB: u64 = 1 << 20;
 
-const WRITE_LESS: &str = "writes wait for the NAS; put logs and other frequent output on a local disk";
+const WRITE_LESS: &str = "writes wait for the NAS; put logs and frequent output on a local disk";
 const RAISE_LIMIT: &str = "raise max-bandwidth, max-operations or the [[limit]] that holds reads back";
 
 pub fn is_notable(status: &Status, waited: f64) -> bool {

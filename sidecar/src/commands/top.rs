@@ -156,7 +156,7 @@ fn bar(share: f64) -> Span<'static> {
 
 #[cfg(test)]
 mod tests {
-    use foreread_proto::control::{HotFile, Status, Usage};
+    use foreread_proto::control::{Epoch, HotFile, Status, Usage};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
@@ -166,6 +166,7 @@ mod tests {
         let stream = |root: &str, cause: &str| Stream {
             root: root.into(),
             sentence: "shuffled by torch with seed 42".into(),
+            epoch: Some(Epoch { number: 1, ..Epoch::default() }),
             progress: Some(0.5),
             bottleneck: Some(cause.into()),
             ..Stream::default()

@@ -80,8 +80,11 @@ fn other_waits(Report { status, usage }: &Report) -> String {
 fn slowest(status: &Status, usage: &Usage) -> Option<Figure> {
     let costly =
         usage.slowest.iter().filter(|file| file.waited_seconds >= SHARE_TO_NAME * usage.stalled_seconds);
-    let named: Vec<_> =
-        costly.map(|file| format!("{} ({})", file.path, waited(status, file.waited_seconds))).collect();
+    // Its seconds are a sum over threads, and could pass the time that the job waited.
+    let share = |waited: f64| (100.0 * waited / usage.stalled_seconds).min(100.0);
+    let named: Vec<_> = costly
+        .map(|file| format!("{} ({:.0}% of the waiting)", file.path, share(file.waited_seconds)))
+        .collect();
     (is_notable(status, usage.read_wait_seconds) && !named.is_empty()).then(|| ("Slowest", named.join(", ")))
 }
 

@@ -1,9 +1,13 @@
 //! Counts the samples of a stream that reads ranges, which make no opens to count.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::track::Passed;
-use crate::{EpochReport, StreamUsage, Time};
+use crate::{EpochReport, Extent, PAGE, Read, StreamUsage, Time};
+
+/// So many workers may each be part of the way through a record.
+const MAX_RUNS: usize = 64;
 
 #[derive(Default)]
 pub struct Records {
@@ -17,6 +21,10 @@ pub struct Records {
     pending: (u64, Duration),
     /// How many records the job's workers read at once as an epoch begins.
     in_hand: u32,
+    /// The most bytes that were named for one record.
+    longest: u64,
+    /// The latest runs of misses that each began where the last one ended.
+    runs: VecDeque<Extent>,
     epochs_ended: u32,
     /// The sums of those epochs.
     ended: StreamUsage,
@@ -34,8 +42,25 @@ impl Records {
         self.in_hand = in_hand;
     }
 
-    pub fn missed(&mut self, waited: Duration) {
-        self.pending = (self.pending.0 + 1, self.pending.1.saturating_add(waited));
+    pub fn named(&mut self, reads: &[Read]) {
+        let records = reads.chunk_by(|a, b| a.sample == b.sample).filter(|reads| reads[0].sample.is_some());
+        let bytes = |reads: &[Read]| reads.iter().map(|read| read.extent.len).fold(0, u64::saturating_add);
+        self.longest = records.map(bytes).fold(self.longest, u64::max);
+    }
+
+    pub fn missed(&mut self, extent: Extent, waited: Duration) {
+        self.pending.1 = self.pending.1.saturating_add(waited);
+        // A mapping with no read-ahead misses once for each page of a record.
+        let most = self.longest.saturating_add(PAGE);
+        let goes_on =
+            |run: &&mut Extent| run.file == extent.file && run.end() == extent.offset && run.len < most;
+        if let Some(run) = self.runs.iter_mut().find(goes_on) {
+            run.len = run.len.saturating_add(extent.len);
+            return;
+        }
+        self.pending.0 += 1;
+        self.runs.truncate(MAX_RUNS - 1);
+        self.runs.push_front(extent);
     }
 
     /// The records that missed, but for the epoch's first, which no plan can be ahead of.
@@ -43,7 +68,7 @@ impl Records {
         self.misses.min(self.read).saturating_sub(self.in_hand.into())
     }
 
-    /// Each miss is taken to be of another record, so the hits are a lower bound.
+    /// Each run of misses is taken to be of another record, so the hits are a lower bound.
     pub fn epoch(&self) -> EpochReport {
         EpochReport {
             number: self.epochs_ended + 1,
@@ -62,6 +87,7 @@ impl Records {
             epochs_ended: report.number,
             ended: self.usage(),
             pending: self.pending,
+            longest: self.longest,
             ..Records::default()
         };
         Some(report)

@@ -271,6 +271,7 @@ impl Scouted {
         let has_files = forecast.reads.iter().any(Read::is_whole);
         let unexplained_from = if has_files { loader.unexplained_from } else { tick };
         loader.feed.extend(&forecast.reads, &world.tree);
+        self.records.named(&forecast.reads);
         if !forecast.reads.is_empty() {
             (loader.feed.spread, loader.length) = (forecast.spread.min(MAX_SPREAD), forecast.length);
             (loader.sender, self.is_hinted) = (forecast.sender, forecast.id == HINTED);
