@@ -83,7 +83,14 @@ def no_compute(trial: Trial, link: Link = USUAL) -> Outcome:
         f"A cold epoch of {count:,} files with 4 workers, no step and a 10% cache, "
         f"{link.round_trip_ms:g} ms from the NAS. {trial.sampled}",
         samples,
-        [Goal("rate / that of 128 readers", figure, at_least=0.85)],
+        [
+            Goal("rate / that of 128 readers", figure, at_least=0.85),
+            Goal(
+                "foreread's CPU µs for a file",
+                median(samples, "CPU µs for a file, in the daemon"),
+                at_most=150,
+            ),
+        ],
     )
 
 

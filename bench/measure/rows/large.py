@@ -74,7 +74,7 @@ def cold_read(trial: Trial) -> Outcome:
         f"A cold {_size(trial) // MIB} MiB file, read in order on a 400 MB/s link. {trial.sampled}",
         samples,
         [
-            Goal("share of the link", ratio(median(samples, "MB/s"), 400), at_least=0.85),
+            Goal("share of the link", ratio(median(samples, "MB/s"), 400), at_least=0.92),
             Goal("first byte / whole file", ratio(median(samples, "first byte, ms"), whole_ms), at_most=0.05),
         ],
     )
