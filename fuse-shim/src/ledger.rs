@@ -4,7 +4,6 @@
 //! is there from the moment that it leaves the kernel, at no cost. Only one that goes on to wait elsewhere is copied.
 //! Nothing marks an answer, as the kernel knows best which requests still need one.
 
-use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
@@ -16,11 +15,9 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::kernel::INTERRUPT;
-use crate::mount::MAX_WRITE;
-use crate::read_buffer::ReadBuffer;
+use crate::read_buffer::{REQUEST_ROOM, ReadBuffer};
 
-/// Room for the longest request, in whole pages of any size.
-const SLOT_BYTES: u64 = MAX_WRITE as u64 + (64 << 10);
+const SLOT_BYTES: u64 = REQUEST_ROOM as u64;
 /// A request that finds none is served all the same, but is lost if the server dies.
 const SLOTS: u64 = 4096;
 /// The others give their memory back after each use.
@@ -28,10 +25,6 @@ const WARM_SLOTS: u64 = 48;
 /// The part of a request that has its length and its id.
 const HEAD_BYTES: usize = 16;
 pub(crate) const ID_BYTES: std::ops::Range<usize> = 8..16;
-
-thread_local! {
-    static HAS_SLOT: Cell<bool> = const { Cell::new(false) };
-}
 
 /// The requests that a dead server had read and not answered, by their ids.
 pub(crate) type Lost = BTreeMap<u64, Vec<u8>>;
@@ -63,11 +56,8 @@ impl Ledger {
         Ok((Arc::new(Ledger { file, free: Mutex::new(free) }), lost))
     }
 
-    /// Makes the kernel write this thread's requests into the ledger.
+    /// Makes the kernel write this thread's requests into the ledger. Call it once for each thread.
     pub fn follow_thread(self: &Arc<Self>, request: &Request) {
-        if HAS_SLOT.replace(true) {
-            return;
-        }
         let Some((buffer, kept)) = ReadBuffer::of(request).zip(self.keep(request)) else { return };
         // SAFETY: the slot holds the request, and is never freed.
         if unsafe { buffer.move_to(&self.file, kept.slot * SLOT_BYTES, SLOT_BYTES as usize) }.is_ok() {

@@ -13,6 +13,10 @@ use std::ptr::null_mut;
 use fuser::Request;
 use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE};
 
+use crate::mount::MAX_WRITE;
+
+/// Room for the longest request, in whole pages of any size.
+pub(crate) const REQUEST_ROOM: usize = MAX_WRITE as usize + (64 << 10);
 /// fuser's `BUFFER_SIZE`. The tests that kill a server without resending fail if it changes.
 const LAYOUT: Layout = Layout::new::<[u8; (16 << 20) + 4096]>();
 
@@ -92,12 +96,19 @@ impl<'a> ReadBuffer<'a> {
         Some(ReadBuffer { start, request })
     }
 
+    /// If the server is killed while the kernel faults in a page for a request, the caller gets EIO, and no later
+    /// server hears of it. This needs Linux 5.14.
+    pub fn populate(&self) {
+        // SAFETY: the range lies in the buffer, and its bytes stay the same.
+        unsafe { libc::madvise(self.start.cast(), REQUEST_ROOM, libc::MADV_POPULATE_WRITE) };
+    }
+
     /// Makes the buffer begin with `length` bytes of `file`.
     ///
     /// # Safety
     /// The file must hold the request at `offset`, and nothing else may change those `length` bytes from now on.
     pub unsafe fn move_to(&self, file: &File, offset: u64, length: usize) -> io::Result<()> {
-        let (rights, kind) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED);
+        let (rights, kind) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED | libc::MAP_POPULATE);
         let (start, length) = (self.start.cast(), length.min(LAYOUT.size()));
         // SAFETY: the pages are the buffer's alone, and the bytes that are in use stay the same.
         match unsafe { libc::mmap(start, length, rights, kind, file.as_raw_fd(), offset as libc::off_t) } {

@@ -1,5 +1,6 @@
 //! Runs an operation at once where that needs no wait, and otherwise where a wait holds up no hit.
 
+use std::cell::Cell;
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Once};
@@ -12,6 +13,7 @@ use tracing::{Span, debug_span};
 use crate::interrupts::{Interrupts, Wait};
 use crate::ledger::Ledger;
 use crate::operation::Operation;
+use crate::read_buffer::ReadBuffer;
 use crate::replies::Answer;
 use crate::spare::SpareThread;
 use crate::{Call, Errno, Error, FileSystem, Kernel, Pool, Result, latency};
@@ -22,6 +24,10 @@ pub(crate) const MAX_WAITING_THREADS: usize = 1024;
 const FIRST_REQUESTS_TIME: Duration = Duration::from_millis(100);
 /// Marks the id of a request that the kernel sends a second time.
 pub(crate) const RESENT: u64 = 1 << 63;
+
+thread_local! {
+    static IS_NEW_THREAD: Cell<bool> = const { Cell::new(true) };
+}
 
 pub(crate) struct Runner<F> {
     fs: Arc<F>,
@@ -137,8 +143,9 @@ impl<F: FileSystem> Runner<F> {
             resent: req.request_id().0 & RESENT != 0,
             can_wait: false,
         };
-        if !call.resent {
+        if !call.resent && IS_NEW_THREAD.replace(false) {
             self.ledger.iter().for_each(|ledger| ledger.follow_thread(req));
+            ReadBuffer::of(req).iter().for_each(ReadBuffer::populate);
             self.fail_lost_requests(call.id);
         }
         let span = debug_span!("request", operation = operation.name(), call.id, call.thread, call.uid);

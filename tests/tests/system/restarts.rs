@@ -13,6 +13,7 @@ use foreread_tests::{
     read_all, read_range,
 };
 use rustix::fs::{Mode, OFlags};
+use rustix::process::{Pid, Signal, kill_process};
 
 fn restart(mount: &Mount) {
     mount.await_restart(mount.kill_server());
@@ -238,6 +239,27 @@ fn an_append_in_flight_lands_once() {
         eventually("the writer has an answer", || writer.is_finished());
         writer.join().unwrap().unwrap();
         assert_eq!(fs::read_to_string(site.behind("log")).unwrap(), "first second third");
+    }
+}
+
+#[test]
+fn a_write_lands_though_the_server_is_killed_as_it_arrives() {
+    let site = Site::local();
+    let mount = site.mount(&["--no-passthrough"]);
+    let file = File::create(mount.path("weights")).unwrap();
+    for round in 0..8 {
+        // Each of the new server's threads gets a small request first.
+        for _ in 0..100 {
+            rustix::fs::statfs(mount.path("")).unwrap();
+        }
+        let (server, written) = (mount.server_pid(), bytes(round, MIB));
+        thread::scope(|scope| {
+            scope.spawn(|| file.write_all_at(&written, 0).unwrap());
+            thread::sleep(Duration::from_micros(60 * round));
+            kill_process(Pid::from_raw(server as i32).unwrap(), Signal::KILL).unwrap();
+        });
+        mount.await_restart(server);
+        assert_same(&fs::read(site.behind("weights")).unwrap(), &written, "weights");
     }
 }
 
