@@ -263,6 +263,27 @@ def test_a_terabyte_costs_the_scout_no_memory(site, run_job):
     assert private_kib(1 << 40) < private_kib(10 << 30) + 8192
 
 
+def test_the_scouts_page_tables_do_not_grow_with_the_records_of_a_vast_file(site, run_job):
+    size, count = 1 << 40, 4000
+    with open(site.source / "tokens", "wb") as file:
+        file.truncate(size)
+
+    def job():
+        with open(site.mount / "tokens", "rb") as file:
+            tokens = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        windows = Records(lambda start: tokens[start : start + 4096])
+        steps = iter(data.DataLoader(windows, 100, sampler=range(0, size, size // count)))
+        sizes = []
+        for batches in (1, 25):
+            train_on_records(itertools.islice(steps, batches))
+            (scout,) = scouts()
+            sizes.append(int(Path(f"/proc/{scout}/status").read_text().split("VmPTE:")[1].split()[0]))
+        return sizes
+
+    early_kib, late_kib = run_job(job)
+    assert late_kib < early_kib + 1024
+
+
 def test_a_loop_names_its_own_reads(site, run_job):
     write_indexed(site.source / "data")
     starts = random.Random(0).sample(range(0, 12_000_000, 20_000), FILES)

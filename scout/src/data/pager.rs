@@ -111,7 +111,7 @@ pub fn prepare_for_kernel(buffer: Span) -> Result<()> {
 }
 
 pub fn end_call() {
-    PAGER.with(|pager| drop_pages(&mut pager.watched));
+    PAGER.with(Pager::drop_watched);
 }
 
 impl Pager {
@@ -141,6 +141,21 @@ impl Pager {
         let is_readable = !range.is_empty() && touches::note(id, range.clone());
         insert(&mut self.watched, &span);
         fill(&span, is_readable.then_some((&file.fd, range.start)))
+    }
+
+    /// Empties each region that the call has touched. Dropping only its pages would leave their page tables, which
+    /// grow by a page for each record of a vast file.
+    fn drop_watched(&mut self) {
+        let mut emptied = 0;
+        for (start, end) in std::mem::take(&mut self.watched) {
+            while emptied < end
+                && let Some((first, region)) = self.first_region_in(&(start.max(emptied)..end))
+            {
+                // SAFETY: no Rust value lives in a region.
+                let _ = unsafe { memory::replace(&(first..region.end), PROT_NONE) };
+                emptied = region.end;
+            }
+        }
     }
 
     /// Chooses the span that a fault in `page` fills.
