@@ -206,6 +206,26 @@ def test_it_dies_with_the_job(site):
         assert stat.read_text().split()[2] == "Z"
 
 
+def test_a_scout_does_not_report_its_errors(site, run_job):
+    """Python reads source files to print one that cannot be raised, which costs more than a call."""
+    names = make_files(site.source)
+
+    class Noisy:
+        def __del__(self):
+            raise ValueError
+
+    def read(path):
+        Noisy()
+        return checksum(path)
+
+    def job():
+        sys.unraisablehook = lambda _: is_scout() and os._exit(1)
+        train(data.DataLoader(Files(site.mount, names, read), 10, shuffle=True))
+
+    run_job(job)
+    site.assert_read_ahead()
+
+
 def test_an_abandoned_epoch_leaves_no_scout(site, run_job):
     names = make_files(site.source, 50)
 

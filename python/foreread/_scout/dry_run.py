@@ -253,9 +253,10 @@ class DryRun:
 
 
 def _stack_of(frame: FrameType | None) -> Hashable:
+    """It goes by positions alone, since each look at a frame's code would call the audit hook."""
     stack: list[tuple[int, int]] = []
     while frame and len(stack) < STOP_FRAMES:
-        stack.append((id(frame.f_code), frame.f_lineno))
+        stack.append((frame.f_lineno, frame.f_lasti))
         frame = frame.f_back
     return tuple(stack)
 
@@ -263,8 +264,8 @@ def _stack_of(frame: FrameType | None) -> Hashable:
 def _end_of(error: BaseException) -> Hashable:
     stack, entry = [], error.__traceback__
     while entry:
-        stack.append((id(entry.tb_frame.f_code), entry.tb_lineno))
+        stack.append((entry.tb_lineno, entry.tb_lasti))
         entry = entry.tb_next
     # The frames may hold a file open, or mapped.
     error.__traceback__ = None
-    return id(type(error)), tuple(stack[-STOP_FRAMES:])
+    return type(error).__name__, tuple(stack[-STOP_FRAMES:])

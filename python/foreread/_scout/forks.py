@@ -71,6 +71,7 @@ class Copy:
             if not launch.pid:
                 sys.settrace(None)
                 sys.setprofile(None)
+                _make_errors_cheap()
                 # The job's garbage may have finalizers.
                 gc.freeze()
                 expect_progress()
@@ -98,6 +99,14 @@ class Copy:
             self._status = signal.SIGKILL
             os.kill(self.pid, signal.SIGKILL)
             in_background(functools.partial(os.waitpid, self.pid, WAIT_FOR_ALL))
+
+
+def _make_errors_cheap() -> None:
+    """Nearly every call of the dataset ends in one, which nobody reads."""
+    sys.excepthook = lambda *_: None
+    sys.unraisablehook = lambda _: None
+    # C code stamps its errors with the time, and libc then asks about the zone's file unless this is set.
+    os.environ.setdefault("TZ", ":/etc/localtime")
 
 
 def expect_progress() -> None:
