@@ -61,13 +61,13 @@ JOBS = {
     "audio": Job("audio", data.speech, 6000, "soundfile"),
     "trainer": Job("transformers_trainer", "arrow", 50_000, "accelerate datasets transformers"),
     "megatron": Job("megatron_gpt", "megatron", 400_000, "megatron-core"),
-    "litdata": Job("litdata_stream", "litdata", 16_000, "litdata"),
-    "mosaicml": Job("mosaic_stream", "mds", 16_000, "--apart streaming mosaicml-streaming"),
+    "litdata": Job("litdata_stream", "litdata", 40_000, "litdata"),
+    "mosaicml": Job("mosaic_stream", "mds", 40_000, "--apart streaming mosaicml-streaming"),
     "lerobot": Job(
         "lerobot_frames", "lerobot", 20_000, "--apart lerobot torchcodec torchvision<0.26 lerobot", goal=None
     ),
     "yolov5": Job("yolov5_mosaic", data.varied_detection, 8000, "--apart yolov5 yolov5", goal=0.85),
-    "dlio": Job("dlio", data.retinanet, 4800, "h5py hydra-core mpi4py mpich pydftracer", None, "DLIO"),
+    "dlio": Job("dlio", data.retinanet, 7200, "h5py hydra-core mpi4py mpich pydftracer", None, "DLIO"),
     "sd-scripts": SD_SCRIPTS,
     "sd-scripts-latents": replace(SD_SCRIPTS, flags=("--cache_latents",)),
 }

@@ -31,7 +31,7 @@ def main() -> None:
         dataset.data_folder={root} dataset.format=jpeg dataset.record_length_bytes=322957
         dataset.num_files_train={len(os.listdir(root / "train"))} dataset.num_files_eval=0
         dataset.num_subfolders_train=0 dataset.num_subfolders_eval=0
-        reader.batch_size=24 reader.read_threads=4 reader.file_shuffle=seed reader.sample_shuffle=seed
+        reader.batch_size=24 reader.read_threads=2 reader.file_shuffle=seed reader.sample_shuffle=seed
         train.epochs=1 train.computation_time=0.04755"""
     sys.argv[1:] = [f"++workload.{setting}" for setting in workload.split()]
     # Hydra would turn off a logger that is older than its own set-up.
