@@ -86,6 +86,7 @@ class Scout:
         self._sent_at = self._found_at = time.monotonic()
         self._idle_calls = 0
         self._reads_sent = 0
+        self._first_in_reach = 0
         self._urgent_mounts: set[bytes] = set()
 
     def name_all(self, caution: Caution) -> None:
@@ -204,12 +205,18 @@ class Scout:
 
     def _run_wave(self, waves: Waves, samples: list[Sample]) -> None:
         for sample in samples:
-            # The job may have overtaken the scout.
-            if sample.number >= self._order.done():
+            if self._is_in_reach(sample):
                 expect_progress()
                 self._count_if_idle(waves.attempt(sample))
             if sample is samples[-1] or time.monotonic() > self._sent_at + MESSAGE_SECONDS:
                 self._send(waves.take_reads())
+
+    def _is_in_reach(self, sample: Sample) -> bool:
+        """A record takes several waves. Once the job has overtaken one, it will those in its workers' hands too."""
+        done = self._order.done()
+        if sample.stopped and self._first_in_reach <= sample.number < done:
+            self._first_in_reach = done + self._channel.spread
+        return sample.number >= max(done, self._first_in_reach)
 
     def _call_for_shadows(self) -> None:
         if self._dry_run.draws_files:
