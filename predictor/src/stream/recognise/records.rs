@@ -51,9 +51,12 @@ impl Records {
     pub fn missed(&mut self, extent: Extent, waited: Duration) {
         self.pending.1 = self.pending.1.saturating_add(waited);
         // A mapping with no read-ahead misses once for each page of a record.
-        let most = self.longest.saturating_add(PAGE);
-        let goes_on =
-            |run: &&mut Extent| run.file == extent.file && run.end() == extent.offset && run.len < most;
+        let most = (self.longest.div_ceil(PAGE) + 1).saturating_mul(PAGE);
+        let goes_on = |run: &&mut Extent| {
+            run.file == extent.file
+                && run.end() == extent.offset
+                && run.len.saturating_add(extent.len) <= most
+        };
         if let Some(run) = self.runs.iter_mut().find(goes_on) {
             run.len = run.len.saturating_add(extent.len);
             return;
