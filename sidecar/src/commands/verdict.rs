@@ -20,7 +20,7 @@ pub fn figures(report: &Report) -> Vec<Figure> {
     let waits =
         format!("{} for reads{cause}, {}", waited(status, usage.read_wait_seconds), other_waits(report));
     let mut lines = vec![("Reads", reads(status, usage))];
-    lines.push(("Bytes", format!("{}; {}", fetched(status), used(usage))));
+    lines.push(("Bytes", format!("{}; {}", fetched(status), used(status, usage))));
     lines.push(("Waits", waits));
     lines.extend(slowest(status, usage));
     lines.extend(helpers(report));
@@ -30,7 +30,7 @@ pub fn figures(report: &Report) -> Vec<Figure> {
 /// For one of a mount's several jobs: first what was its `own`, and then what cannot be told apart.
 fn figures_of_job(report: &Report, own: &Usage) -> Vec<Figure> {
     let status = &report.status;
-    let mut lines = vec![("Reads", reads(status, own)), ("Bytes", used(own))];
+    let mut lines = vec![("Reads", reads(status, own)), ("Bytes", used(status, own))];
     lines.push(("Waits", format!("{} for reads", waited(status, own.read_wait_seconds))));
     lines.extend(slowest(status, own));
     let common =
@@ -39,9 +39,13 @@ fn figures_of_job(report: &Report, own: &Usage) -> Vec<Figure> {
     lines
 }
 
+fn reads_records(status: &Status, usage: &Usage) -> bool {
+    status.plan.as_ref().is_some_and(|plan| 2 * plan.records > usage.reads)
+}
+
 fn reads(status: &Status, usage: &Usage) -> String {
     // The open of a file of records is a miss, however well its records are fetched ahead.
-    if status.plan.as_ref().is_some_and(|plan| 2 * plan.records > usage.reads) {
+    if reads_records(status, usage) {
         return counted(usage.opens, "open");
     }
     let repeats = match usage.opens > usage.reads + usage.reads / 100 {
@@ -57,7 +61,11 @@ fn fetched(status: &Status) -> String {
 }
 
 /// With passthrough, the mount does not see how much of a file is read.
-fn used(usage: &Usage) -> String {
+fn used(status: &Status, usage: &Usage) -> String {
+    // Nor does it see the reads of records that it has put in the kernel's page cache.
+    if reads_records(status, usage) {
+        return "reads of records are not all seen".into();
+    }
     let [read, passed] = [usage.bytes_read, usage.bytes_passed_through].map(format_size);
     match (usage.bytes_read, usage.bytes_passed_through) {
         (_, 0) => format!("{read} read"),
