@@ -212,7 +212,7 @@ class Scout:
                 self._send(waves.take_reads())
 
     def _is_in_reach(self, sample: Sample) -> bool:
-        """A record takes several waves. Once the job has overtaken one, it will those in its workers' hands too."""
+        """A record takes several waves. If the job overtakes one, its workers' batches are lost too."""
         done = self._order.done()
         if sample.stopped and self._first_in_reach <= sample.number < done:
             self._first_in_reach = done + self._channel.spread
