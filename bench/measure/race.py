@@ -31,7 +31,7 @@ def _job(prefix: list[str | Path], arguments: list[str], reports: int, log: Path
     with open(log, "w") as errors:
         os.dup2(errors.fileno(), sys.stderr.fileno())
     if prefix:
-        os.execv(prefix[0], [*prefix, sys.executable, "-m", scenarios.__name__, *arguments])
+        os.execv(prefix[0], (*prefix, sys.executable, "-m", scenarios.__name__, *arguments))
     scenarios.main(arguments)
 
 
