@@ -6,6 +6,7 @@ import copy
 import itertools
 import random
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 FIRST_LEAD_READS, MAX_LEAD_READS = 1024, 8192
 MIN_LEAD_BATCHES = 4
 DRAWS_AT_ONCE = 16
+# A job that finishes no batch for this long is not about to overtake the scout.
+STANDSTILL_SECONDS = 0.1
 
 
 class Order:
@@ -87,6 +90,39 @@ class Order:
                 return
             restore = _save_generators()
             yield from batches
+
+
+class HeadStart:
+    """A record takes several waves, so a scout just ahead of a quick job would finish none in time."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._first_in_reach = 0
+        self._passed_over: list[Sample] = []
+        self._done, self._moved_at = 0, 0.0
+
+    def admits(self, sample: Sample, spread: int) -> bool:
+        """Once the job has overtaken a record, the `spread` samples that its workers hold are passed over."""
+        done = self._follow_job()
+        if sample.stopped and self._first_in_reach <= sample.number < done:
+            self._first_in_reach = done + spread
+        if done <= sample.number < self._first_in_reach:
+            self._passed_over.append(sample)
+        return sample.number >= max(done, self._first_in_reach)
+
+    def give_up_if_needless(self) -> list[Sample]:
+        """Returns what was passed over if the job stands still, as it does where a miss takes many trips."""
+        done = self._follow_job()
+        self._passed_over = [sample for sample in self._passed_over if sample.number >= done]
+        if time.monotonic() < self._moved_at + STANDSTILL_SECONDS:
+            return []
+        samples, self._passed_over, self._first_in_reach = self._passed_over, [], 0
+        return samples
+
+    def _follow_job(self) -> int:
+        if (done := self._order.done()) != self._done:
+            self._done, self._moved_at = done, time.monotonic()
+        return done
 
 
 def _save_generators() -> Callable[[], None]:

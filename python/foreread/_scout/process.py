@@ -14,7 +14,7 @@ from .dry_run import Call, Caution, DryRun, Reach
 from .file_types import LARGE_BYTES
 from .forks import expect_progress, expect_wait
 from .memory import Memory
-from .order import Order
+from .order import HeadStart, Order
 from .paths import Place
 from .progress import Progress, Stage
 from .trial import Findings, Trial
@@ -86,7 +86,7 @@ class Scout:
         self._sent_at = self._found_at = time.monotonic()
         self._idle_calls = 0
         self._reads_sent = 0
-        self._first_in_reach = 0
+        self._head_start = HeadStart(order)
         self._urgent_mounts: set[bytes] = set()
 
     def name_all(self, caution: Caution) -> None:
@@ -186,6 +186,7 @@ class Scout:
     def _run_waves(self, waves: Waves) -> None:
         size, nap, has_room = FIRST_WAVE, SHORTEST_NAP, True
         while self._dry_run.most_files and (self._fresh or waves.waiting or not self._order.is_exhausted):
+            waves.waiting += self._head_start.give_up_if_needless()
             if has_room:
                 samples = waves.next_wave(len(waves.waiting))
                 samples += self._take_fresh(size - len(samples))
@@ -205,18 +206,11 @@ class Scout:
 
     def _run_wave(self, waves: Waves, samples: list[Sample]) -> None:
         for sample in samples:
-            if self._is_in_reach(sample):
+            if self._head_start.admits(sample, self._channel.spread):
                 expect_progress()
                 self._count_if_idle(waves.attempt(sample))
             if sample is samples[-1] or time.monotonic() > self._sent_at + MESSAGE_SECONDS:
                 self._send(waves.take_reads())
-
-    def _is_in_reach(self, sample: Sample) -> bool:
-        """A record takes several waves. If the job overtakes one, its workers' batches are lost too."""
-        done = self._order.done()
-        if sample.stopped and self._first_in_reach <= sample.number < done:
-            self._first_in_reach = done + self._channel.spread
-        return sample.number >= max(done, self._first_in_reach)
 
     def _call_for_shadows(self) -> None:
         if self._dry_run.draws_files:
