@@ -100,11 +100,12 @@ class HeadStart:
         self._first_in_reach = 0
         self._passed_over: list[Sample] = []
         self._done, self._moved_at = 0, 0.0
+        self._is_quick = False
 
     def admits(self, sample: Sample, spread: int) -> bool:
-        """Once the job has overtaken a record, the `spread` samples that its workers hold are passed over."""
+        """Once a quick job has overtaken a record, the `spread` samples in its hands are passed over."""
         done = self._follow_job()
-        if sample.stopped and self._first_in_reach <= sample.number < done:
+        if sample.stopped and self._is_quick and self._first_in_reach <= sample.number < done:
             self._first_in_reach = done + spread
         if done <= sample.number < self._first_in_reach:
             self._passed_over.append(sample)
@@ -121,7 +122,9 @@ class HeadStart:
 
     def _follow_job(self) -> int:
         if (done := self._order.done()) != self._done:
-            self._done, self._moved_at = done, time.monotonic()
+            now = time.monotonic()
+            self._is_quick = now < self._moved_at + STANDSTILL_SECONDS
+            self._done, self._moved_at = done, now
         return done
 
 
