@@ -64,6 +64,21 @@ fn hinted_ranges_are_fetched_ahead_and_a_part_of_their_file_stays_on_disk() {
 }
 
 #[test]
+fn the_source_reads_nothing_ahead_of_a_hinted_range_at_the_start_of_a_file() {
+    const FILES: usize = 8;
+    let site = Site::slow(Behaviour::default());
+    let names: Vec<_> = (0..FILES).map(|number| format!("{number}.mp4")).collect();
+    names.iter().for_each(|name| _ = site.put(name, &bytes(1, 200 * RECORD)));
+    site.rest();
+    let mount = site.mount(&["--cache-size", "1MiB", "--memory", "16MiB"]);
+    let list: String = names.iter().map(|name| format!("{name},0,{RECORD}\n")).collect();
+    fs::write(site.scratch("ranges.csv"), list).unwrap();
+    succeed(foreread().arg("hint").arg(&site.mountpoint).arg("--ranges").arg(site.scratch("ranges.csv")));
+    eventually("the ranges arrive", || mount.total("source_bytes_read") as usize == FILES * RECORD);
+    assert_eq!(site.nas().counters().bytes_read as usize, FILES * RECORD);
+}
+
+#[test]
 fn a_file_that_is_opened_for_each_record_is_fetched_whole_if_it_fits() {
     let (site, content) = site();
     let mount = site.mount(&["--cache-size", "64MiB"]);

@@ -15,7 +15,7 @@ use super::keeper::{Arrival, Destination, Keeper};
 use super::rows::Rows;
 use crate::clock::Clock;
 use crate::events::Events;
-use crate::source::{Actor, Client, PAGE, ReadMode, SourceFile, VERSION_LOST};
+use crate::source::{Actor, Client, ONE_REQUEST, PAGE, ReadMode, SourceFile, VERSION_LOST};
 use crate::store::{CHUNK, Content, Slot, Store, chunk_range};
 
 pub struct Ranges {
@@ -169,7 +169,10 @@ impl Ranges {
         }
         let source = (transfer.source)()?;
         let start = Instant::now();
-        let bytes = self.client.read(actor, &source, range.clone(), transfer.mode)?;
+        // One plain read brings all of so short a file, and nothing lies beyond it.
+        let is_one_request = transfer.mode == ReadMode::Exact && content.size <= ONE_REQUEST;
+        let mode = if is_one_request { ReadMode::Natural } else { transfer.mode };
+        let bytes = self.client.read(actor, &source, range.clone(), mode)?;
         if bytes.len() as u64 != range.end - range.start {
             self.keeper.note_moved_on(content);
             return Err(Error::because(Errno::STALE, "the file's length has changed since it was opened"));

@@ -40,7 +40,11 @@ pub fn read(fd: &OwnedFd, range: Range<u64>, mode: ReadMode, is_paged: &OnceLock
     // This sends for the whole range at once, in requests as large as the mount makes them. A plain read would ask
     // for one window after another, and for more beyond. Where reads bypass the page cache, it would fetch everything twice.
     let find_out = || leaves_page(fd, offset).map(|leaves| *is_paged.get_or_init(|| leaves));
-    let needs_advice = mode != ReadMode::Natural && range.end > ONE_REQUEST;
+    let needs_advice = match mode {
+        ReadMode::Natural => false,
+        ReadMode::Direct => len > ONE_REQUEST,
+        ReadMode::Exact | ReadMode::Transient => true,
+    };
     if needs_advice && is_paged.get().copied().or_else(find_out) != Some(false) {
         // Each piece of advice covers as much as one of the mount's requests, whose size is not known. So the starts
         // of the halves come before those of the quarters, and most find their pages on the way already.
