@@ -153,7 +153,9 @@ impl Stream {
     pub fn close(&mut self, world: &World, file: FileId, waited: Duration, bytes_read: Option<u64>) {
         self.last_active = world.now;
         self.prefetcher.large_files.closed(world, file, bytes_read);
-        if !self.recogniser.scouted.expects_ranges_of(file, world.now) {
+        let is_ranged = self.recogniser.scouted.expects_ranges_of(file, world.now);
+        self.recogniser.scouted.records.closed(is_ranged, waited);
+        if !is_ranged {
             self.recogniser.close(file, waited);
         }
     }

@@ -214,6 +214,41 @@ fn a_record_that_misses_page_by_page_is_one_miss() {
 }
 
 #[test]
+fn a_miss_that_the_sources_page_cache_answers_is_a_hit() {
+    let (mut mount, all) = (Mount::new(1, 1000 * RECORD, 16 * MIB), records(1, 1000, RECORD));
+    let read = |i: usize| Read { sample: Some(i as u64), extent: all[i], is_urgent: false };
+    mount.forecast(1, (0..1000).map(read).collect(), 0, 1000);
+    for (&extent, waited) in all.iter().step_by(10).zip([TRIP, TRIP / 100].into_iter().cycle()) {
+        mount.tell(Event::Missed { extent, reader: Reader { thread: 7, user: USER }, waited });
+    }
+    mount.forecast(1, Vec::new(), 1000, 1000);
+    assert_eq!(mount.report().streams[0].epoch.hits, 950);
+}
+
+#[test]
+fn a_record_with_an_open_of_its_own_is_one_miss_however_many_places_it_reads() {
+    let (mut mount, all) = (Mount::new(1, 1000 * RECORD, 16 * MIB), records(1, 1000, RECORD));
+    let read = |i: usize| Read { sample: Some(i as u64), extent: all[i], is_urgent: false };
+    mount.forecast(1, (0..1000).map(read).collect(), 0, 1000);
+    let (file, reader) = (FileId(1), Reader { thread: 7, user: USER });
+    for i in 0..1000 {
+        let places: &[usize] = if i % 20 == 0 { &[i, i + 5, i + 10] } else { &[] };
+        mount.tell(Event::Open { file, reader, served: Served::Miss, waited: Duration::ZERO });
+        for &place in places {
+            mount.tell(Event::Missed { extent: all[place], reader, waited: TRIP });
+        }
+        mount.tell(Event::Close {
+            file,
+            reader,
+            waited: TRIP * places.len() as u32,
+            bytes_read: Some(RECORD),
+        });
+    }
+    mount.forecast(1, Vec::new(), 1000, 1000);
+    assert_eq!(mount.report().streams[0].epoch.hits, 950);
+}
+
+#[test]
 fn scouted_records_arrive_in_time_and_are_counted() {
     let (mut mount, all) = (Mount::new(4, 1000 * RECORD, 16 * MIB), records(4, 1000, RECORD));
     for epoch in 0..2 {

@@ -8,6 +8,8 @@ use crate::{EpochReport, Extent, PAGE, Read, StreamUsage, Time};
 
 /// So many workers may each be part of the way through a record.
 const MAX_RUNS: usize = 64;
+/// A miss that is quicker than this was answered by the source's page cache, and held up no one.
+const SHORTEST_WAIT: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 pub struct Records {
@@ -25,9 +27,19 @@ pub struct Records {
     longest: u64,
     /// The latest runs of misses that each began where the last one ended.
     runs: VecDeque<Extent>,
+    closes: Closes,
     epochs_ended: u32,
     /// The sums of those epochs.
     ended: StreamUsage,
+}
+
+/// Of the present epoch.
+#[derive(Default)]
+struct Closes {
+    /// Of files that an order names ranges in.
+    of_ranged_files: u64,
+    after_a_wait: u64,
+    waited: Duration,
 }
 
 impl Records {
@@ -61,23 +73,40 @@ impl Records {
             run.len = run.len.saturating_add(extent.len);
             return;
         }
+        if waited < SHORTEST_WAIT {
+            return;
+        }
         self.pending.0 += 1;
         self.runs.truncate(MAX_RUNS - 1);
         self.runs.push_front(extent);
     }
 
-    /// The records that missed, but for the epoch's first, which no plan can be ahead of.
-    pub fn avoidable_misses(&self) -> u64 {
-        self.misses.min(self.read).saturating_sub(self.in_hand.into())
+    /// `waited` is for all reads since the open.
+    pub fn closed(&mut self, is_ranged: bool, waited: Duration) {
+        self.closes.of_ranged_files += u64::from(is_ranged);
+        self.closes.after_a_wait += u64::from(waited >= SHORTEST_WAIT);
+        self.closes.waited = self.closes.waited.saturating_add(waited);
     }
 
-    /// Each run of misses is taken to be of another record, so the hits are a lower bound.
+    /// A record may miss in several places, as a video's frame does. If each has an open of its own, those tell them apart.
+    fn missed_records(&self) -> u64 {
+        let has_own_opens = self.closes.of_ranged_files >= self.read - self.read / 10;
+        let explain_waits = self.closes.waited >= self.stalled - self.stalled / 10;
+        if has_own_opens && explain_waits { self.misses.min(self.closes.after_a_wait) } else { self.misses }
+    }
+
+    /// The records that missed, but for the epoch's first, which no plan can be ahead of.
+    pub fn avoidable_misses(&self) -> u64 {
+        self.missed_records().min(self.read).saturating_sub(self.in_hand.into())
+    }
+
+    /// Runs of misses may be of one record though they are counted apart, so the hits are a lower bound.
     pub fn epoch(&self) -> EpochReport {
         EpochReport {
             number: self.epochs_ended + 1,
             elapsed: self.span.map_or(Duration::ZERO, |(start, latest)| latest - start),
             opens: self.read,
-            hits: self.read.saturating_sub(self.misses),
+            hits: self.read.saturating_sub(self.missed_records()),
             predicted: self.predicted,
             stalled: self.stalled,
         }
