@@ -57,7 +57,7 @@ fn reads(status: &Status, usage: &Usage) -> String {
 }
 
 fn fetched(status: &Status) -> String {
-    format!("{} fetched from the source", format_size(status.totals.unwrap_or_default().source_bytes_read))
+    format!("{} fetched from the source", format_size(status.totals.unwrap_or_default().source_bytes_fetched))
 }
 
 /// With passthrough, the mount does not see how much of a file is read.

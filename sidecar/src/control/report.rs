@@ -45,7 +45,8 @@ impl Report {
         }
         subtract!(self.status, start.status, counts: ; seconds: uptime_seconds);
         if let (Some(end), Some(start)) = (&mut self.status.totals, start.status.totals) {
-            subtract!(end, start, counts: opens, hits, late, source_bytes_read; seconds: stalled_seconds, throttled_seconds);
+            subtract!(end, start, counts: opens, hits, late, source_bytes_read, source_bytes_fetched;
+                seconds: stalled_seconds, throttled_seconds);
         }
         if let (Some(end), Some(start)) = (&mut self.status.plan, &start.status.plan) {
             subtract!(end, start, counts: records, record_hits; seconds: );

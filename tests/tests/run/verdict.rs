@@ -50,6 +50,16 @@ fn the_bytes_fetched_stand_beside_the_bytes_read() {
 }
 
 #[test]
+fn the_bytes_fetched_include_what_the_source_reads_ahead() {
+    let site = site_at(0, None);
+    site.put("shard", &vec![0; 64 * MIB]);
+    let said = verdict_of(&site, &["--cache-size=1MiB"], "head -c 100 shard >/dev/null");
+    let sent = site.nas().counters().bytes_read as usize;
+    assert!(sent > 4 * KIB, "the source read nothing ahead");
+    assert!(line(&said, "bytes:").starts_with(&format!("{} KiB fetched", sent / KIB)), "{sent}: {said}");
+}
+
+#[test]
 fn the_file_that_cost_the_waiting_is_named_and_draws_no_advice() {
     let site = site_at(0, Some(2_000_000));
     site.put("train.bin", &vec![0; 6 * MIB]);

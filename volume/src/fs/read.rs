@@ -15,7 +15,7 @@ use crate::handles::{Descriptors, Handle, Handles};
 use crate::locator::is_stale;
 use crate::namespace::Namespace;
 use crate::parts::Parts;
-use crate::source::{Client, Freshness, ReadMode, Traffic};
+use crate::source::{Client, Freshness, ReadMode};
 use crate::store::{Content, Store};
 
 /// A reader who goes through a cached file has its version checked this often.
@@ -68,11 +68,7 @@ impl Reads {
     fn read_source(&self, call: &Call, handle: &Handle, range: Range<u64>) -> Result<Bytes> {
         call.may_wait()?;
         let file = self.descriptors.of(handle)?;
-        // Only what the file holds counts against a limit.
-        let traffic = Traffic::Read(handle.inode.attr().size.clamp(range.start, range.end) - range.start);
-        Ok(self.client.run(&handle.actor(), &file.path, traffic, |source| {
-            source.read(&file, range.clone(), ReadMode::Natural)
-        })?)
+        self.client.read_of_size(&handle.actor(), &file, handle.inode.attr().size, range, ReadMode::Natural)
     }
 
     /// `None` if the source has moved on from the content's version.

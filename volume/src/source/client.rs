@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::health::{Health, is_failure};
 use super::throttle::Throttle;
+use super::transfers::Gauge;
 use super::users::Users;
 use super::{Actor, Change, Freshness, ReadMode, Source, SourceFile, Traffic};
 use crate::config::Config;
@@ -68,8 +69,26 @@ impl Client {
     }
 
     pub fn read(&self, actor: &Actor, file: &SourceFile, range: Range<u64>, mode: ReadMode) -> Result<Bytes> {
-        let traffic = Traffic::Read(range.end - range.start);
-        Ok(self.run(actor, &file.path, traffic, |source| source.read(file, range.clone(), mode))?)
+        self.read_of_size(actor, file, range.end, range, mode)
+    }
+
+    /// Only what lies within the file's `size` counts against a limit.
+    pub fn read_of_size(
+        &self,
+        actor: &Actor,
+        file: &SourceFile,
+        size: u64,
+        range: Range<u64>,
+        mode: ReadMode,
+    ) -> Result<Bytes> {
+        let traffic = Traffic::Read(size.clamp(range.start, range.end) - range.start);
+        let read = |source: &dyn Source| {
+            let gauge = Gauge::before(&file.fd, range.clone(), mode);
+            let bytes = source.read(file, range.clone(), mode)?;
+            self.counters.source_bytes_fetched.add(gauge.sent(bytes.len() as u64));
+            Ok(bytes)
+        };
+        Ok(self.run(actor, &file.path, traffic, read)?)
     }
 
     pub fn change(&self, actor: &Actor, file: &SourceFile, change: Change) -> Result<usize> {

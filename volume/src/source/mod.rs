@@ -9,6 +9,7 @@ mod health;
 mod posix;
 mod reads;
 mod throttle;
+mod transfers;
 mod users;
 
 use std::ops::Range;
