@@ -68,7 +68,7 @@ fn the_source_reads_nothing_ahead_of_a_hinted_range_at_the_start_of_a_file() {
     const FILES: usize = 8;
     let site = Site::slow(Behaviour::default());
     let names: Vec<_> = (0..FILES).map(|number| format!("{number}.mp4")).collect();
-    names.iter().for_each(|name| _ = site.put(name, &bytes(1, 200 * RECORD)));
+    names.iter().for_each(|name| site.put(name, &bytes(1, 200 * RECORD)));
     site.rest();
     let mount = site.mount(&["--cache-size", "1MiB", "--memory", "16MiB"]);
     let list: String = names.iter().map(|name| format!("{name},0,{RECORD}\n")).collect();
