@@ -14,6 +14,7 @@ const READ_AHEAD_REACH: u64 = 3 * ONE_REQUEST;
 /// The state of the source's page cache just before a read.
 pub struct Gauge<'a> {
     fd: &'a OwnedFd,
+    pages_len: u64,
     cached_within: u64,
     beyond: Range<u64>,
     cached_beyond: u64,
@@ -22,16 +23,19 @@ pub struct Gauge<'a> {
 impl Gauge<'_> {
     pub fn before<'a>(fd: &'a OwnedFd, range: Range<u64>, mode: ReadMode) -> Gauge<'a> {
         let next_page = range.end.next_multiple_of(PAGE);
+        let pages_len = next_page - range.start / PAGE * PAGE;
         let reach = if mode == ReadMode::Natural { READ_AHEAD_REACH } else { 0 };
         let beyond = next_page..next_page.saturating_add(reach);
         let cached_within = if mode == ReadMode::Direct { 0 } else { cached_bytes(fd, range) };
-        Gauge { fd, cached_within, cached_beyond: cached_bytes(fd, beyond.clone()), beyond }
+        Gauge { fd, pages_len, cached_within, cached_beyond: cached_bytes(fd, beyond.clone()), beyond }
     }
 
     /// What was sent for a read that returned `len` bytes.
     pub fn sent(self, len: u64) -> u64 {
         let read_ahead = cached_bytes(self.fd, self.beyond).saturating_sub(self.cached_beyond);
-        len.saturating_sub(self.cached_within) + read_ahead
+        // Read-ahead shows that the file goes on, so the pages of the read itself were sent whole.
+        let needed = if read_ahead > 0 { self.pages_len } else { len };
+        needed.saturating_sub(self.cached_within) + read_ahead
     }
 }
 
