@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Once};
 
 use crate::wait::{PATIENCE, within};
 
@@ -31,8 +31,26 @@ fn build() -> PathBuf {
     profile.join("foreread")
 }
 
+/// `nohup` and a shell's `&` start the tests with signals ignored, and every child would inherit that.
+/// A handler that does nothing has the same effect here, and ends at `exec`.
+fn let_children_hear_signals() {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT] {
+            // SAFETY: a handler that does nothing is safe at any moment.
+            let before = unsafe { libc::signal(signal, do_nothing as *const () as libc::sighandler_t) };
+            if before != libc::SIG_IGN {
+                // SAFETY: this puts back what was there.
+                unsafe { libc::signal(signal, before) };
+            }
+        }
+    });
+}
+
 /// A command for the binary, with no input and none of the developer's own settings.
 pub fn foreread() -> Command {
+    let_children_hear_signals();
     let mut command = Command::new(binary());
     for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"FOREREAD_")) {
         command.env_remove(name);
