@@ -64,7 +64,11 @@ pub fn read(fd: &OwnedFd, range: Range<u64>, mode: ReadMode, is_paged: &OnceLock
 /// Whether a read at `offset` leaves its page in the cache. `None` if there is nothing to read there.
 fn leaves_page(fd: &OwnedFd, offset: u64) -> Option<bool> {
     let (start, mut residence) = (offset - offset % PAGE, 0u8);
-    read_at(fd, start, 1).ok()?.first()?;
+    // The kernel would read ahead of a read at the start of a file.
+    let _ = rustix::fs::fadvise(fd, 0, None, Advice::Random);
+    let probe = read_at(fd, start, 1);
+    let _ = rustix::fs::fadvise(fd, 0, None, Advice::Normal);
+    probe.ok()?.first()?;
     // SAFETY: the mapping is never read, and `mincore` writes one byte for its one page.
     unsafe {
         let page = memmap2::MmapOptions::new().offset(start).len(1).map_copy_read_only(fd);
