@@ -36,6 +36,7 @@ mod stalls;
 mod start_up;
 mod traffic;
 mod verdict;
+mod walks;
 mod weak_stamps;
 mod writes;
 mod written_files;

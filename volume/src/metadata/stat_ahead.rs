@@ -24,6 +24,8 @@ const MAX_ROUNDS: usize = 64;
 const ROUND_TIME: Duration = Duration::from_millis(1500);
 /// How far a round may get ahead of a program whose pace is not known yet.
 const FIRST_LEAD: usize = 2048;
+/// A listing's own order seldom ascends this many times in a row.
+const TELLING_ASCENTS: usize = 11;
 /// A step that takes longer than this has waited for the server.
 const SLOW_STEP: Duration = Duration::from_millis(1);
 /// After a round in which most steps still waited, the directory is left alone for this long.
@@ -59,6 +61,8 @@ struct Streak {
     /// Since the first.
     steps: usize,
     last: Option<FileId>,
+    /// The step before `last`, if that was in the same directory.
+    last_sibling: Option<FileId>,
     /// How many of the latest steps went to a later name.
     ascents: usize,
 }
@@ -68,7 +72,8 @@ struct Round {
     dir: FileId,
     began: Instant,
     from: FileId,
-    /// The program goes by name, rather than in the listing's order.
+    before_from: Option<FileId>,
+    /// The program has shown that it goes by name, rather than in the listing's order.
     is_by_name: bool,
     max_lead: usize,
     /// The directory's names in the program's order, which one round hands to the next.
@@ -104,6 +109,14 @@ impl Round {
             self.start.get_or_init(|| order.iter().position(|&id| id == self.from).map_or(0, |at| at + 1));
         let taken = self.taken.fetch_update(Relaxed, Relaxed, next).ok()?;
         Some(order[(start + taken) % order.len()])
+    }
+
+    /// Whether a program that goes in this order would have made the step that began the round.
+    fn fits(&self, order: &[FileId]) -> bool {
+        match self.before_from {
+            Some(before) => order.windows(2).any(|pair| pair == [before, self.from]),
+            None => order.first() == Some(&self.from),
+        }
     }
 
     fn is_over(&self) -> bool {
@@ -147,7 +160,7 @@ impl StatAhead {
     /// The thread has waited this long to look up the file `id`, or is about to list the directory `id`.
     pub fn note_step(self: &Arc<Self>, thread: u32, actor: &Actor, step: Step, id: FileId, waited: Duration) {
         let Some((dir, streak)) = self.extend_streak(thread, step, id) else { return };
-        let (steps_to_start, pay) = step.terms();
+        let (_, pay) = step.terms();
         let mut rounds = self.rounds.lock();
         let last = rounds.get(&(dir, step)).cloned();
         let round = match last {
@@ -155,7 +168,7 @@ impl StatAhead {
             // Steps that do not wait need no help, unless they owe that to the round before.
             None if step == Step::Stat && waited < SLOW_STEP => return,
             last => {
-                let is_by_name = streak.ascents + 1 >= steps_to_start;
+                let is_by_name = streak.ascents >= TELLING_ASCENTS;
                 let before = last
                     .filter(|last| last.began.elapsed() < 2 * ROUND_TIME && last.is_by_name == is_by_name);
                 let order = before.as_ref().map(|before| before.order.clone()).unwrap_or_default();
@@ -164,6 +177,7 @@ impl StatAhead {
                     dir,
                     began: Instant::now(),
                     from: id,
+                    before_from: streak.last_sibling,
                     is_by_name,
                     max_lead: before
                         .map_or(FIRST_LEAD, |before| before.steps.load(Relaxed) + pay)
@@ -194,7 +208,8 @@ impl StatAhead {
         let last = streak.last.replace(id).filter(|&last| last != id)?;
         let names = self.names.read();
         let dir = names.parent(id).filter(|&dir| !names.is_fixed(dir))?;
-        if names.parent(last) == Some(dir) {
+        streak.last_sibling = Some(last).filter(|&last| names.parent(last) == Some(dir));
+        if streak.last_sibling.is_some() {
             streak.ascents = if names.name(last) < names.name(id) { streak.ascents + 1 } else { 0 };
         }
         streak.steps += 1;
@@ -243,11 +258,14 @@ impl StatAhead {
         let listing =
             known.or_else(|| self.metadata.list(&BACKGROUND, actor, round.dir, Recency::Known).ok());
         let Some(listing) = listing else { return Arc::default() };
-        let mut siblings =
-            self.names.filter(&listing.ids, |names, id| names.kind(id) == Some(round.step.kind()));
-        if round.is_by_name {
-            siblings.sort_by_cached_key(|&id| self.names.read().name(id).to_vec());
+        let siblings = self.names.filter(&listing.ids, |names, id| names.kind(id) == Some(round.step.kind()));
+        // A round of listings begins too soon for ascents to tell, so its one step must.
+        let may_be_by_name = round.is_by_name || (round.step == Step::List && !round.fits(&siblings));
+        if !may_be_by_name {
+            return siblings.into();
         }
-        siblings.into()
+        let mut by_name = siblings.clone();
+        by_name.sort_by_cached_key(|&id| self.names.read().name(id).to_vec());
+        if round.is_by_name || round.fits(&by_name) { by_name.into() } else { siblings.into() }
     }
 }
