@@ -65,7 +65,7 @@ def followed(trial: Trial) -> Outcome:
         "a higher limit": (
             "raise max-bandwidth",
             Setting(2 * size, ("--max-bandwidth=5MB/s",)),
-            lambda setting, _: replace(setting, flags=("--max-bandwidth=50MB/s",)),
+            lambda setting, _: replace(setting, flags=("--max-bandwidth=1GB/s",)),
         ),
         "logs on a local disk": (
             "put logs",
