@@ -24,7 +24,7 @@ SUITES: dict[str, tuple[Callable[[], None], Iterable[str]]] = {
 PIECES = [f"{suite}:{part}" for suite, (_, parts) in SUITES.items() for part in parts]
 # One for each feature. The others are variants of these, or costs that have no baseline.
 USUAL = {
-    "race": "seeded inferred hinted lora lmdb hdf5 zip video",
+    "race": "seeded inferred hinted lora tokens arrow lmdb hdf5 zip video",
     "limits": "cold-read sparse warm-large checkpoint warm-small walk label-scan repeated-start no-compute "
     "slow-link shares frozen advice",
     "nodes": "whole",
