@@ -5,11 +5,10 @@ use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
-use foreread_tests::{Mount, Site, eventually};
+use foreread_tests::{Mount, Site, eventually, names};
 use rustix::fs::inotify;
 
 /// Enough that a guess at the wrong order lists few of the right ones.
@@ -18,24 +17,20 @@ const DIRECTORIES: usize = 400;
 const PAUSE: Duration = Duration::from_secs(3);
 const EXPECTED_LEAD: usize = 6;
 
-fn listed(directory: &Path) -> Vec<OsString> {
-    fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().file_name()).collect()
-}
-
 /// `arrange` turns the listing into the order of the walk.
 fn assert_listed_ahead(arrange: impl Fn(&mut Vec<OsString>)) {
     let site = Site::remote();
     // Made out of order, for file systems that list by age.
     (0..DIRECTORIES).for_each(|at| site.put(format!("tree/{:03}/file", at * 157 % DIRECTORIES), b""));
     // A listing that begins as the alphabet does would leave a walk's first step ambiguous.
-    let mut names = listed(&site.behind("tree"));
-    while let Some(least) = names.iter().min().filter(|least| names[..20].contains(least)) {
+    let mut listing = names(site.behind("tree"));
+    while let Some(least) = listing.iter().min().filter(|least| listing[..20].contains(least)) {
         fs::remove_dir_all(site.behind("tree").join(least)).unwrap();
-        names = listed(&site.behind("tree"));
+        listing = names(site.behind("tree"));
     }
     site.rest();
     let mount = site.mount(&[]);
-    let mut order = listed(&mount.path("tree"));
+    let mut order = names(mount.path("tree"));
     arrange(&mut order);
 
     assert_step_leads(&site, &mount, &order);
@@ -47,7 +42,7 @@ fn assert_listed_ahead(arrange: impl Fn(&mut Vec<OsString>)) {
 fn assert_step_leads(site: &Site, mount: &Mount, order: &[OsString]) {
     let watch = inotify::init(inotify::CreateFlags::NONBLOCK).unwrap();
     inotify::add_watch(&watch, site.behind("tree"), inotify::WatchFlags::OPEN).unwrap();
-    listed(&mount.path("tree").join(&order[0]));
+    names(mount.path("tree").join(&order[0]));
 
     let mut buffer = [MaybeUninit::uninit(); 4096];
     let mut opens = inotify::Reader::new(&watch, &mut buffer);
