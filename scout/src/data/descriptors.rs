@@ -7,7 +7,7 @@ use std::ffi::CString;
 use std::sync::Arc;
 
 use super::files::{self, FileId, OpenFile};
-use super::{pager, touches};
+use super::{pager, rereads, touches};
 use crate::sys::{self, Errno, Fd, RawFd, Result, SEEK_CUR, SEEK_END, SEEK_SET, address, numbers};
 
 /// The nanoseconds of a virtual descriptor's access time. The seconds are the file's id, made negative.
@@ -69,7 +69,12 @@ pub unsafe fn read(fd: RawFd, buffers: &[[usize; 2]], offset: Option<u64>) -> Re
         return Err(Errno::IO);
     }
     // SAFETY: the caller vouches for the buffers.
-    let len = unsafe { read_plainly(file.fd.raw(), buffers, Some(start)) }?;
+    let len = unsafe {
+        match *buffers {
+            [[to, len]] => rereads::read_at(&file, to, len, start),
+            _ => read_plainly(file.fd.raw(), buffers, Some(start)),
+        }
+    }?;
     if offset.is_none() {
         fd.seek(start + len as u64, SEEK_SET)?;
     }

@@ -15,6 +15,7 @@ const OPEN_FILES: usize = 128;
 pub type FileId = u32;
 
 pub struct OpenFile {
+    pub id: FileId,
     pub fd: Fd,
     pub size: u64,
     /// It is in a mount, so its touches are noted.
@@ -71,7 +72,7 @@ pub fn open(id: FileId) -> Result<Arc<OpenFile>> {
         // SAFETY: it takes no pointer.
         let _ = unsafe { sys::call(numbers::FADVISE64, &[fd.raw().argument(), 0, 0, POSIX_FADV_RANDOM]) };
     }
-    let file = Arc::new(OpenFile { fd, size: stat.size(), is_watched });
+    let file = Arc::new(OpenFile { id, fd, size: stat.size(), is_watched });
     FILES.with(|files| files.open.insert(id, file.clone()));
     Ok(file)
 }

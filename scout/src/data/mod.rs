@@ -3,4 +3,5 @@
 pub mod descriptors;
 pub mod files;
 pub mod pager;
+mod rereads;
 pub mod touches;

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use super::files::{self, FileId};
-use super::touches;
+use super::files::{self, FileId, OpenFile};
+use super::{rereads, touches};
 use crate::spin::Spin;
 use crate::sys::memory::{self, MAP_FIXED, PROT_NONE, PROT_READ, PROT_WRITE, Span};
 use crate::sys::{Errno, Fd, Result};
@@ -125,13 +125,13 @@ impl Pager {
         }
         let Backing::File { file: id, offset } = region.backing else {
             let span = self.cluster_at(page, start..region.end);
-            return fill(&span, self.job_memory.as_ref().map(|memory| (memory, span.start as u64)));
+            return fill(&span, self.job_memory.as_ref().map(Filling::Job));
         };
         let offset_of = |address: usize| offset + (address - start) as u64;
         let file = files::open(id).ok();
         let Some(file) = file.as_ref().filter(|file| file.is_watched) else {
             let span = self.cluster_at(page, start..region.end);
-            return fill(&span, file.as_ref().map(|file| (&file.fd, offset_of(span.start))));
+            return fill(&span, file.as_ref().map(|file| Filling::File(file, offset_of(span.start))));
         };
         let run = touches::run_before(id, offset_of(page));
         let ahead =
@@ -140,7 +140,7 @@ impl Pager {
         let range = offset_of(span.start)..offset_of(span.end).min(file.size);
         let is_readable = !range.is_empty() && touches::note(id, range.clone());
         insert(&mut self.watched, &span);
-        fill(&span, is_readable.then_some((&file.fd, range.start)))
+        fill(&span, is_readable.then_some(Filling::File(file, range.start)))
     }
 
     /// Empties each region that the call has touched. Dropping only its pages would leave their page tables, which
@@ -205,13 +205,23 @@ impl Pager {
     }
 }
 
-/// Makes `span` readable. It holds what `source` has at that offset, or zeros.
-fn fill(span: &Span, source: Option<(&Fd, u64)>) -> Result<()> {
+enum Filling<'a> {
+    /// The job's memory at the same address.
+    Job(&'a Fd),
+    /// A file, from this offset on.
+    File(&'a OpenFile, u64),
+}
+
+/// Makes `span` readable. Without a filling it holds zeros.
+fn fill(span: &Span, filling: Option<Filling>) -> Result<()> {
     // SAFETY: no Rust value lives in a region.
     unsafe {
-        if let Some((fd, offset)) = source {
+        if let Some(filling) = filling {
             memory::protect(span, PROT_READ | PROT_WRITE)?;
-            let _ = fd.raw().read_at(span.start, span.len(), offset);
+            let _ = match filling {
+                Filling::Job(memory) => memory.raw().read_at(span.start, span.len(), span.start as u64),
+                Filling::File(file, offset) => rereads::read_at(file, span.start, span.len(), offset),
+            };
         }
         memory::protect(span, PROT_READ)
     }
