@@ -194,8 +194,14 @@ impl Parts {
         });
         let sweep =
             Arc::new(Sweep::new(coherence.clone(), handles.clone(), mirrors.clone(), access_times.clone()));
-        let start_up =
-            Arc::new(StartUp::new(names.clone(), metadata.clone(), store.clone(), files.clone(), clock));
+        let start_up = Arc::new(StartUp::new(
+            names.clone(),
+            metadata.clone(),
+            store.clone(),
+            files.clone(),
+            kept_open.clone(),
+            clock,
+        ));
         let parts = Parts {
             clock,
             counters,

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::io::Write;
+use std::os::unix::fs::{FileExt, symlink};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use foreread_tests::{Behaviour, Mount, Site, names};
+use foreread_tests::{Behaviour, LARGE, Mount, Site, names};
 
 const PACKAGES: usize = 8;
 const MODULES: usize = 6;
@@ -122,5 +123,38 @@ fn a_stat_in_a_repeated_start_shows_earlier_edits_and_the_job_s_own() {
         }
     };
     assert_eq!(check_sources(&mount, edit), [1, 1, 1, 1, 1, 1, 2, 5, 9]);
+    mount.unmount();
+}
+
+/// As the dynamic linker loads each package's library: through a link, and only in part. Returns what it read.
+fn load(mount: &Mount) -> Vec<u8> {
+    let first_byte = |package| {
+        assert!(!names(mount.path(format!("env/package{package}"))).is_empty());
+        let (library, mut byte) = (mount.path(format!("env/package{package}/native.so")), [0]);
+        fs::File::open(library).unwrap().read_exact_at(&mut byte, 1).unwrap();
+        byte[0]
+    };
+    std::thread::scope(|scope| scope.spawn(|| (0..PACKAGES).map(first_byte).collect()).join().unwrap())
+}
+
+#[test]
+fn a_library_that_is_rebuilt_or_linked_anew_between_two_starts_is_the_one_that_loads() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(2), ..Behaviour::default() });
+    let link = |package: usize| site.behind(format!("env/package{package}/native.so"));
+    for package in 0..PACKAGES {
+        site.put(format!("env/package{package}/native.1.so"), &vec![1; LARGE]);
+        symlink("native.1.so", link(package)).unwrap();
+    }
+    site.put("env/package6/native.2.so", &vec![2; LARGE]);
+    site.outwait(Duration::from_millis(50));
+    let mount = site.mount(&[]);
+    for _ in 0..2 {
+        assert_eq!(load(&mount), [1; PACKAGES]);
+    }
+    fs::remove_file(link(6)).unwrap();
+    symlink("native.2.so", link(6)).unwrap();
+    site.put("env/package7/native.1.so", &vec![3; LARGE]);
+    site.outwait(Duration::from_millis(50));
+    assert_eq!(load(&mount), [1, 1, 1, 1, 1, 1, 2, 3]);
     mount.unmount();
 }

@@ -1,9 +1,10 @@
 //! Writes go through to the source, with its errors, and every later open sees them.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::IntoRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
 use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -143,6 +144,30 @@ fn hard_links_are_one_file() {
         links.iter().for_each(|name| assert_eq!(mount.read(name), b"newer", "{name}"));
         fs::remove_file(mount.path("second")).unwrap();
         assert_eq!(mount.read("third"), b"newer");
+    }
+}
+
+#[test]
+fn a_handle_shows_at_once_what_is_done_under_another_link() {
+    type Change = fn(&Path) -> io::Result<()>;
+    let changes: [Change; 3] = [
+        |path| fs::write(path, b"longer"),
+        |path| fs::set_permissions(path, fs::Permissions::from_mode(0o600)),
+        |path| fs::remove_file(path),
+    ];
+    let shown = |metadata: fs::Metadata| (metadata.len(), metadata.mode(), metadata.nlink());
+    for site in both_ways(Site::local) {
+        let mount = site.mount(&[]);
+        for (round, change) in changes.iter().cycle().take(30).enumerate() {
+            let [first, second] = ["first", "second"].map(|name| format!("{name}{round}"));
+            site.put(&first, b"old");
+            fs::hard_link(site.behind(&first), site.behind(&second)).unwrap();
+            // It is not open to the server, so the kernel may still have the attributes from the lookup.
+            let held =
+                File::options().read(true).custom_flags(libc::O_PATH).open(mount.path(&first)).unwrap();
+            change(&mount.path(&second)).unwrap();
+            assert_eq!(shown(held.metadata().unwrap()), shown(fs::metadata(site.behind(&first)).unwrap()));
+        }
     }
 }
 

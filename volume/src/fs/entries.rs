@@ -72,9 +72,7 @@ impl Entries {
         drop(names);
         let is_current = !self.handles.has_writer(attr.ino)
             && self.handles.inode(ino).is_none_or(|inode| inode.reads_version_of(&attr));
-        is_current.then(|| {
-            self.shown(ino, attr, if self.may_keep_attr(ino, &attr, true) { ttl } else { Duration::ZERO })
-        })
+        is_current.then(|| self.shown(ino, attr, ttl.min(self.longest_attr_ttl(ino, &attr, true))))
     }
 
     /// An import looks at the same directories thousands of times, so the kernel may keep the attributes of one at rest for
@@ -85,13 +83,20 @@ impl Entries {
         if is_kept && !self.client.users().acts_as_callers() { DIRECTORY_NAME } else { Duration::ZERO }
     }
 
-    /// The kernel keeps no attributes that could change through another inode, or under an open handle.
-    fn may_keep_attr(&self, ino: Ino, attr: &Attr, is_trusted: bool) -> bool {
+    /// The kernel keeps no attributes that could change under an open handle, or under another name unseen.
+    fn longest_attr_ttl(&self, ino: Ino, attr: &Attr, is_trusted: bool) -> Duration {
         let suits_handles = self
             .handles
             .inode(ino)
             .is_none_or(|inode| is_trusted && inode.kernel_keeps_attr() && inode.reads_version_of(attr));
-        suits_handles && !is_linked(attr) && !self.handles.has_writer(attr.ino)
+        if !suits_handles || self.handles.has_writer(attr.ino) {
+            return Duration::ZERO;
+        }
+        match is_linked(attr) {
+            false => Duration::MAX,
+            true if self.names.shown_number(ino, attr) == ino => ONE_CALL,
+            true => Duration::ZERO,
+        }
     }
 
     /// What the kernel is given for a name whose attributes were `found` just now. `None` if it is no longer that `name`.
@@ -130,9 +135,10 @@ impl Entries {
             self.held_until.insert(ino, Instant::now() + name_ttl);
         }
         // A lookup's answer has no room for another number than the inode's own.
-        if self.names.shown_number(ino, &attr) != ino || !self.may_keep_attr(ino, &attr, trusted.is_some()) {
+        if self.names.shown_number(ino, &attr) != ino {
             attr_ttl = Duration::ZERO;
         }
+        let attr_ttl = attr_ttl.min(self.longest_attr_ttl(ino, &attr, trusted.is_some()));
         Some(Entry { attr_ttl, name_ttl, ..self.expired(ino, attr) })
     }
 

@@ -106,7 +106,10 @@ impl Lookups {
                 Some(entry) if is_forbidden => {
                     return Ok(self.entries.expired(alias_of(entry.attr.ino), attr));
                 }
-                Some(entry) => return Ok(entry),
+                Some(entry) => {
+                    let attr_ttl = entry.attr_ttl.max(self.ttl_during_a_start(call, entry.attr.ino));
+                    return Ok(Entry { attr_ttl, ..entry });
+                }
                 // The mount has changed the name since.
                 None => call.may_wait()?,
             }
@@ -194,6 +197,10 @@ impl Lookups {
         }
         let actor = self.client.actor(call)?;
         if let Some(inode) = self.handles.inode(ino) {
+            if let Some(attr) = self.found_ahead(call, inode.file).filter(|attr| inode.reads_version_of(attr))
+            {
+                return Ok(self.entries.shown(ino, attr, Duration::ZERO));
+            }
             call.may_wait()?;
             inode.end_kernel_attr();
             return Ok(self.entries.shown(
@@ -206,17 +213,24 @@ impl Lookups {
             Err(error @ Error::Os(_)) => self.removed.with(&ino, |attr| *attr).ok_or(error),
             answer => answer,
         }?;
-        let ttl = match self.start_up.is_repeating(call.thread) {
+        let ttl = self.ttl_during_a_start(call, ino);
+        Ok(self.entries.trusted(ino).unwrap_or_else(|| self.entries.shown(ino, attr, ttl)))
+    }
+
+    fn ttl_during_a_start(&self, call: &Call, ino: Ino) -> Duration {
+        match self.start_up.is_repeating(call.thread) {
             true => self.entries.ttl_during_a_start(ino),
             false => Duration::ZERO,
-        };
-        Ok(self.entries.trusted(ino).unwrap_or_else(|| self.entries.shown(ino, attr, ttl)))
+        }
+    }
+
+    fn found_ahead(&self, call: &Call, id: FileId) -> Option<Attr> {
+        self.start_up.attr(call, id).filter(|attr| self.may_reuse(attr))
     }
 
     fn stat_named(&self, call: &Call, actor: &Actor, ino: Ino) -> Result<Attr> {
         let id = self.names.read().resolve(ino)?;
-        let found_ahead = self.start_up.attr(call, id).filter(|attr| self.may_reuse(attr));
-        let attr = found_ahead.map_or_else(|| self.metadata.stat(call, actor, id), Ok)?;
+        let attr = self.found_ahead(call, id).map_or_else(|| self.metadata.stat(call, actor, id), Ok)?;
         // Another file may have taken the name.
         self.names.read().resolve(ino).map(|_| attr)
     }
@@ -235,6 +249,8 @@ impl Lookups {
 
     pub fn link_target(&self, call: &Call, ino: Ino) -> Result<Bytes> {
         let link = self.names.read().resolve(ino)?;
-        self.metadata.link_target(call, &self.client.actor(call)?, link)
+        let actor = self.client.actor(call)?;
+        let read_ahead = self.start_up.link_target(call, &actor, link);
+        read_ahead.map_or_else(|| self.metadata.link_target(call, &actor, link), Ok)
     }
 }

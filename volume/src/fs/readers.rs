@@ -22,9 +22,6 @@ use crate::source::{Actor, Client};
 use crate::start_up::StartUp;
 use crate::store::{Content, Store};
 
-/// A larger copy from an earlier run is checked range by range as it is read, so that its open is quick.
-const MAX_CHECKED_AT_OPEN: u64 = 256 << 20;
-
 pub struct Readers {
     pub names: Arc<Namespace>,
     pub metadata: Arc<dyn Metadata>,
@@ -56,10 +53,16 @@ impl Readers {
             self.metadata.check_access(call, &actor, file, Access::EXEC_OK)?;
         }
         let reader = Reader { thread: call.thread, user: actor.user.id };
-        if let Some(checked) = self.checked_ahead(&actor, file) {
+        if let Some(checked) =
+            self.checked_ahead(&actor, file).or_else(|| self.opened_ahead(call, &actor, file))
+        {
             let served = self.served(file);
             let handle =
                 self.attach(call, ino, Opener { reader: Some(reader), ..opener }, checked, is_last_try)?;
+            if call.can_wait {
+                handle.note_wait(start.elapsed());
+            }
+            self.start_up.forget_open(call, &actor, file);
             self.announce(file, reader, served);
             return Ok(handle);
         }
@@ -68,7 +71,7 @@ impl Readers {
         opener.reader = Some(reader).filter(|_| !self.is_being_written(file));
         let announced = opener.reader.inspect(|&reader| self.announce(file, reader, self.served(file)));
         let opened = self
-            .check(call, &opener, ino, is_last_try)
+            .check(&opener, ino, is_last_try)
             .and_then(|checked| self.attach(call, ino, opener, checked, is_last_try));
         match (&opened, announced) {
             (Ok(handle), _) => handle.note_wait(start.elapsed()),
@@ -96,13 +99,15 @@ impl Readers {
         Some(checked)
     }
 
-    fn check(&self, call: &Call, opener: &Opener, ino: Ino, is_last_try: bool) -> Result<Checked> {
+    fn opened_ahead(&self, call: &Call, actor: &Actor, file: FileId) -> Option<Checked> {
+        self.start_up.note_open(call, actor, file);
+        self.start_up.opened_ahead(call, actor, file)
+    }
+
+    fn check(&self, opener: &Opener, ino: Ino, is_last_try: bool) -> Result<Checked> {
         let (actor, file) = (opener.actor(), id_of(ino));
-        self.start_up.note_open(call, &actor, file);
         self.prefetch.await_check(file);
-        if let Some(checked) =
-            self.checked_ahead(&actor, file).or_else(|| self.start_up.take_open(call, &actor, file))
-        {
+        if let Some(checked) = self.checked_ahead(&actor, file) {
             return Ok(checked);
         }
         let looked_up = self.names.read().attr(file);
@@ -160,8 +165,9 @@ impl Readers {
             return Ok(None);
         };
         let is_trusted = self.names.read().trusted_attr(content.file).is_some();
-        let is_expected_to_stay =
-            (is_trusted || !content.is_small()) && self.names.read().is_expected_to_stay(content.file);
+        let may_be_polled =
+            content.is_small() && !is_trusted && self.start_up.attr(call, content.file).is_none();
+        let is_expected_to_stay = !may_be_polled && self.names.read().is_expected_to_stay(content.file);
         // O_DIRECT would hold the reader to the cache disk's alignment.
         if !is_expected_to_stay || opener.flags.contains(OFlags::DIRECT) || !self.retries.allows_passthrough()
         {
@@ -169,7 +175,7 @@ impl Readers {
         }
         self.store.directory().may_read(call)?;
         let copy = content.disk.open();
-        if !content.disk.is_checked() && content.size <= MAX_CHECKED_AT_OPEN {
+        if content.disk.is_due_for_check_at_open() {
             call.may_wait()?;
             content.disk.check();
         }

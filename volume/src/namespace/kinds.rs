@@ -60,7 +60,8 @@ impl Table {
 
     /// Whether the file is at rest, and of no kind that jobs rewrite.
     pub fn is_expected_to_stay(&self, file: FileId) -> bool {
-        let Some((dir, attr)) = self.parent(file).zip(self.attr(file)) else { return false };
+        let Some(attr) = self.attr(file) else { return false };
+        let dir = self.parent(file).unwrap_or(FileId::ROOT);
         self.is_at_rest(dir, Version::of(&attr)) && !self.is_apt_to_change(file)
     }
 

@@ -70,6 +70,7 @@ impl Namespace {
     pub fn write<T>(&self, change: impl FnOnce(&mut Table) -> T) -> T {
         let mut table = timed("namespace", self.table.write());
         let result = change(&mut table);
+        self.expire_other_links(&mut table);
         let effects = std::mem::take(&mut table.effects);
         self.quiet_sequence.store(table.changes.quiet_sequence(), SeqCst);
         drop(table);
@@ -83,6 +84,14 @@ impl Namespace {
         }
         (self.observer)(effects);
         result
+    }
+
+    /// Of a file's hard links, the kernel keeps the attributes of only the one whose number they all show.
+    fn expire_other_links(&self, table: &mut Table) {
+        for (source_ino, through) in std::mem::take(&mut table.effects.changed_inodes) {
+            let shown = self.link_numbers.get(&source_ino).map(id_of);
+            shown.filter(|&id| id != through).into_iter().for_each(|id| table.expire_attr(id));
+        }
     }
 
     /// Relative to the mount point, and empty if the name has gone.

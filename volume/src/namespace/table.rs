@@ -60,6 +60,8 @@ pub struct Effects {
     pub stale_names: Vec<(Ino, Box<[u8]>)>,
     pub wants_trim: bool,
     pub(super) first_links: Vec<(u64, Ino)>,
+    /// The source's inodes that were changed, each with the name that it went through.
+    pub(super) changed_inodes: Vec<(u64, FileId)>,
     pub(super) has_news: bool,
     pub(super) has_ended_a_change: bool,
 }
@@ -485,7 +487,7 @@ impl Table {
         self.expire_attr(FileId::ROOT);
     }
 
-    fn expire_attr(&mut self, id: FileId) {
+    pub(super) fn expire_attr(&mut self, id: FileId) {
         if self.is_kernel_known(id) {
             self.effects.stale_attrs.push(self.ino(id));
         }
@@ -504,6 +506,7 @@ impl Table {
         self.parent(id).into_iter().for_each(|dir| self.end_trust_in(dir));
         if let Some(source_ino) = source_ino.or(self.attr(id).map(|attr| attr.ino)) {
             self.changes.note_inode(source_ino, self.clock.tick(), Some(id));
+            self.effects.changed_inodes.push((source_ino, id));
         }
     }
 
@@ -511,6 +514,7 @@ impl Table {
     pub fn unlink(&mut self, id: FileId) {
         if let Some(attr) = self.attr(id) {
             self.changes.note_inode(attr.ino, self.clock.tick(), None);
+            self.effects.changed_inodes.push((attr.ino, id));
         }
         self.remove(id);
     }

@@ -9,12 +9,13 @@ mod sequences;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use foreread_fuse_shim::{Attr, Call, Errno, Pool, Result};
-use foreread_predictor::{FileId, Learned, UserId};
+use foreread_predictor::{FileId, Kind, Learned, UserId};
 use parking_lot::Mutex;
 
 use crate::clock::{Clock, Tick};
-use crate::fetch::{Checked, Files};
+use crate::fetch::{Checked, Files, KeptOpen};
 use crate::metadata::{BACKGROUND, Metadata, Recency};
 use crate::namespace::{Namespace, RequestStamp, Subject};
 use crate::recent::Recent;
@@ -36,6 +37,7 @@ pub struct StartUp {
     metadata: Arc<dyn Metadata>,
     store: Arc<Store>,
     files: Arc<Files>,
+    kept_open: Arc<KeptOpen>,
     clock: Clock,
     sequences: Mutex<Sequences>,
     workers: Pool,
@@ -43,6 +45,7 @@ pub struct StartUp {
     opened: Recent<Key, Checked>,
     listed: Recent<Key, ()>,
     absent: Recent<Key, RequestStamp>,
+    link_targets: Recent<Key, (Version, Bytes)>,
     /// When each thread was found to repeat a start.
     repeating: Recent<u32, Tick>,
 }
@@ -53,6 +56,7 @@ impl StartUp {
         metadata: Arc<dyn Metadata>,
         store: Arc<Store>,
         files: Arc<Files>,
+        kept_open: Arc<KeptOpen>,
         clock: Clock,
     ) -> StartUp {
         StartUp {
@@ -60,6 +64,7 @@ impl StartUp {
             metadata,
             store,
             files,
+            kept_open,
             clock,
             sequences: Mutex::default(),
             workers: Pool::new("start-up", MAX_WORKERS.min(descriptor_share() / 2)),
@@ -67,6 +72,7 @@ impl StartUp {
             opened: Recent::new(ANSWER_LIFE),
             listed: Recent::new(ANSWER_LIFE),
             absent: Recent::new(ANSWER_LIFE),
+            link_targets: Recent::new(ANSWER_LIFE),
             repeating: Recent::new(ANSWER_LIFE),
         }
     }
@@ -112,7 +118,7 @@ impl StartUp {
     }
 
     pub fn note_open(self: &Arc<Self>, call: &Call, actor: &Actor, file: FileId) {
-        if self.names.read().is_expected_to_stay(file) {
+        if self.is_followed(call) && self.names.read().is_expected_to_stay(file) {
             self.note(call, actor, Ask::Open, (file, None));
         }
     }
@@ -153,7 +159,11 @@ impl StartUp {
         let path: Vec<&[u8]> = step.path.split(|&byte| byte == b'/').filter(is_plain).collect();
         let key_of = |subject| (thread, actor.user.id, subject);
         match (step.ask, path.split_last()) {
-            (Ask::Stat, Some((name, above))) => self.find(actor, self.follow(actor, above)?, name).map(drop),
+            (Ask::Stat, Some((name, above))) => {
+                let found = self.find(actor, self.follow(actor, above)?, name)?;
+                let link = found.filter(|&id| self.names.read().kind(id) == Some(Kind::Symlink));
+                link.map_or(Ok(()), |link| self.read_link_ahead(key_of(Subject::File(link)), actor, link))
+            }
             (Ask::Probe, Some((name, above))) => {
                 let dir = self.follow(actor, above)?;
                 self.probe_ahead(key_of(Subject::name(dir, name)), actor, dir, name)
@@ -181,11 +191,28 @@ impl StartUp {
 
     fn open_ahead(&self, key: Key, actor: &Actor, file: FileId) -> Result<()> {
         let Some(_turn) = self.asking.try_turn(key) else { return Ok(()) };
-        if self.store.get(file).is_some_and(|content| content.is_whole()) {
-            let checked = self.files.check(actor, file, None)?;
-            self.opened.put(key, Checked { source: None, ..checked });
+        if self.store.get(file).is_none() {
+            return Ok(());
         }
+        let checked = self.files.check(actor, file, None)?;
+        match &checked.content {
+            Some(content) if !content.is_whole() => self.kept_open.keep(actor, &checked),
+            Some(content) if content.disk.is_due_for_check_at_open() => content.disk.check(),
+            _ => {}
+        }
+        self.opened.put(key, Checked { source: None, ..checked });
         Ok(())
+    }
+
+    fn read_link_ahead(&self, key: Key, actor: &Actor, link: FileId) -> Result<()> {
+        let Some(version) = self.shown_version(link) else { return Ok(()) };
+        let target = self.metadata.link_target(&BACKGROUND, actor, link)?;
+        self.link_targets.put(key, (version, target));
+        Ok(())
+    }
+
+    fn shown_version(&self, id: FileId) -> Option<Version> {
+        self.names.read().attr(id).map(|attr| Version::of(&attr))
     }
 
     fn list_ahead(&self, key: Key, actor: &Actor, dir: FileId) -> Result<()> {
@@ -254,17 +281,33 @@ impl StartUp {
             && names.is_expected_to_lack(dir, name)
     }
 
-    /// The open that was made for this thread, if nothing has shown a change since. It waits for one in flight.
-    pub fn take_open(&self, call: &Call, actor: &Actor, file: FileId) -> Option<Checked> {
+    /// The open that was made for this thread, if nothing has shown a change since. A call that can wait does so for one
+    /// in flight.
+    pub fn opened_ahead(&self, call: &Call, actor: &Actor, file: FileId) -> Option<Checked> {
         let key = (call.thread, actor.user.id, Subject::File(file));
-        self.asking.await_turn(key);
-        let checked = self.opened.take(&key)?;
-        let is_shown =
-            self.names.read().attr(file).is_some_and(|attr| Version::of(&attr) == Version::of(&checked.attr));
-        let is_whole =
-            checked.content.as_ref().is_some_and(|content| content.is_whole() && !content.is_outdated());
+        if call.can_wait {
+            self.asking.await_turn(key);
+        }
+        let mut checked = self.opened.with(&key, |checked| checked.clone())?;
+        let content = checked.content.as_ref().filter(|content| !content.is_outdated())?;
+        if !content.is_whole() {
+            checked.source = Some(self.kept_open.get(actor, content)?);
+        }
+        let is_shown = self.shown_version(file) == Some(Version::of(&checked.attr));
         let is_unchanged = is_shown && self.names.still_holds(file, &checked.stamp);
-        (is_whole && is_unchanged && self.names.read().is_expected_to_stay(file)).then_some(checked)
+        (is_unchanged && self.names.read().is_expected_to_stay(file)).then_some(checked)
+    }
+
+    /// What was read for this thread of a link that is still the same.
+    pub fn link_target(&self, call: &Call, actor: &Actor, link: FileId) -> Option<Bytes> {
+        let key = (call.thread, actor.user.id, Subject::File(link));
+        let (version, target) = self.link_targets.with(&key, |read| read.clone())?;
+        (self.shown_version(link) == Some(version)).then_some(target)
+    }
+
+    /// An open that was made ahead serves once.
+    pub fn forget_open(&self, call: &Call, actor: &Actor, file: FileId) {
+        self.opened.take(&(call.thread, actor.user.id, Subject::File(file)));
     }
 
     /// Whether the directory has just been listed for this thread. It waits for a listing in flight.

@@ -21,6 +21,9 @@ use super::extents::Extents;
 use super::index::Checksum;
 use crate::source::read_at;
 
+/// A larger copy from an earlier run is checked range by range as it is read, so that its open is quick.
+const MAX_CHECKED_AT_OPEN: u64 = 256 << 20;
+
 #[derive(Clone, Copy)]
 struct Stored {
     sum: u64,
@@ -177,6 +180,10 @@ impl DiskCopy {
         let file = self.file()?;
         self.note_stamp(&file);
         Some(file)
+    }
+
+    pub fn is_due_for_check_at_open(&self) -> bool {
+        !self.is_checked() && self.size <= MAX_CHECKED_AT_OPEN
     }
 
     /// Checks every range that is not known to be good.
