@@ -63,3 +63,12 @@ def test_what_was_passed_over_comes_back_if_the_job_stands_still(job):
     job.now += SLOW
     assert [sample.number for sample in job.head_start.give_up_if_needless()] == [40, 129]
     assert job.admitted([40, 129]) == [40, 129]
+
+
+def test_what_was_passed_over_comes_back_once_the_scout_is_well_ahead(job):
+    job.steps(3, QUICK)
+    job.overtake()
+    assert job.admitted([40, 229]) == [229]
+    assert job.head_start.give_up_if_needless() == []
+    assert job.admitted([230]) == [230]
+    assert [sample.number for sample in job.head_start.give_up_if_needless()] == [40]

@@ -23,6 +23,8 @@ MIN_LEAD_BATCHES = 4
 DRAWS_AT_ONCE = 16
 # A job that finishes no batch for this long is not about to overtake the scout.
 STANDSTILL_SECONDS = 0.1
+# Nor is one that the scout leads by so many times the samples in its hands.
+SAFE_LEAD_SPREADS = 2
 
 
 class Order:
@@ -100,22 +102,23 @@ class HeadStart:
         self._first_in_reach = 0
         self._passed_over: list[Sample] = []
         self._done, self._moved_at = 0, 0.0
-        self._is_quick = False
+        self._is_quick = self._leads = False
 
     def admits(self, sample: Sample, spread: int) -> bool:
         """Once a quick job has overtaken a record, the `spread` samples in its hands are passed over."""
         done = self._follow_job()
         if sample.stopped and self._is_quick and self._first_in_reach <= sample.number < done:
-            self._first_in_reach = done + spread
+            self._first_in_reach, self._leads = done + spread, False
+        self._leads |= sample.number >= done + SAFE_LEAD_SPREADS * spread
         if done <= sample.number < self._first_in_reach:
             self._passed_over.append(sample)
         return sample.number >= max(done, self._first_in_reach)
 
     def give_up_if_needless(self) -> list[Sample]:
-        """Returns what was passed over if the job stands still, as it does where a miss takes many trips."""
+        """Returns what was passed over once the scout leads, or the job stands still over its misses."""
         done = self._follow_job()
         self._passed_over = [sample for sample in self._passed_over if sample.number >= done]
-        if time.monotonic() < self._moved_at + STANDSTILL_SECONDS:
+        if not self._leads and time.monotonic() < self._moved_at + STANDSTILL_SECONDS:
             return []
         samples, self._passed_over, self._first_in_reach = self._passed_over, [], 0
         return samples
