@@ -449,6 +449,29 @@ fn a_shard_is_bought_at_its_first_miss_for_as_long_as_shards_are_read_in_full() 
 }
 
 #[test]
+fn a_shard_whose_header_was_read_before_any_had_paid_is_bought_at_its_next_miss() {
+    let (mut mount, all) = (Mount::new(11, 400 * RECORD, 400 * MIB), records(11, 400, RECORD));
+    let shards: Vec<_> = all.chunks(400).collect();
+    mount.visit(7, &shards[10][..1]);
+    for (seed, shard) in (0..).zip(shards) {
+        mount.take_counts();
+        mount.visit(7, &Random(seed).shuffled(shard));
+    }
+    assert!(mount.counts.misses <= 3, "{:?}", mount.counts);
+}
+
+#[test]
+fn shards_that_are_drawn_from_in_turn_are_vouched_for() {
+    let (mut mount, all) = (Mount::new(3, 400 * RECORD, 400 * MIB), records(3, 400, RECORD));
+    let shards: Vec<_> =
+        (0..).zip(all.chunks(400)).map(|(seed, shard)| Random(seed).shuffled(shard)).collect();
+    for turn in 0..100 {
+        shards.iter().for_each(|shard| mount.visit(7, &[shard[turn]]));
+    }
+    assert_eq!(mount.vouched.len(), 3);
+}
+
+#[test]
 fn frames_from_many_videos_draw_little_more_than_they_use() {
     let (mut mount, mut random) = (Mount::new(200, 6 * MIB, 120 * MIB), Random(1));
     let mut used = 0;

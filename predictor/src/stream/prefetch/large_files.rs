@@ -2,7 +2,7 @@
 //!
 //! It is the ski-rental problem. Each miss pays rent, and a file is *bought*, that is, fetched whole, once its rent
 //! nears the time that this takes. A purchase needs room, and stops being made while earlier ones go unread.
-//! While they are read, as the shards of a shuffle are, the next file is bought at its first miss.
+//! While they are read, as the shards of a shuffle are, a file is bought at its next miss.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -20,7 +20,9 @@ const RENT_SHARE: f64 = 0.5;
 /// Fewer steps from one miss to the next do not show how a file is read.
 const STEPS_TO_BUY: u32 = 12;
 /// The same for a whole stream, whose files are then taken for a dataset's.
-const STEPS_TO_VOUCH: u32 = 32;
+const STEPS_TO_VOUCH: usize = 32;
+/// A reader may draw from a few shards in turn, so a step within a file is sought among so many of its misses.
+const RECENT_MISSES: usize = 4;
 /// Bytes a second, until a purchase has been timed.
 const ASSUMED_BANDWIDTH: f64 = 200e6;
 const MAX_PIECES_IN_FLIGHT: u32 = 16;
@@ -53,10 +55,6 @@ impl Steps {
         self.all = self.all.saturating_add(1);
         self.leaps_back = self.leaps_back.saturating_add(is_leap_back.into());
     }
-
-    fn are_shuffled(&self) -> bool {
-        self.leaps_back >= self.all.div_ceil(4)
-    }
 }
 
 /// The misses of a file since it was last considered for a purchase.
@@ -76,6 +74,8 @@ struct LargeFile {
     /// Before the purchase.
     opens: u64,
     is_bought: bool,
+    /// That is done once. A reader may have looked at its header before there was any trust.
+    was_tried_on_trust: bool,
     /// Since the purchase.
     used_bytes: u64,
     /// It has had an open, and no close has yet shown what this visit reads.
@@ -92,10 +92,12 @@ impl LargeFile {
 #[derive(Default)]
 pub struct LargeFiles {
     files: HashMap<FileId, LargeFile>,
-    last_misses: HashMap<u32, Extent>,
+    /// Each thread's, the latest first.
+    last_misses: HashMap<u32, VecDeque<Extent>>,
     /// It moves a little towards each miss's wait, and so settles at their median.
     usual_wait: Option<Duration>,
-    steps: Steps,
+    /// For each of the latest steps within a file, whether it was a leap back.
+    leaps: VecDeque<bool>,
     /// Readers leap about in the files as only a shuffle does.
     pub is_shuffled: bool,
     /// Of the files that are no longer in the table, less what misses have paid off.
@@ -211,9 +213,9 @@ impl LargeFiles {
         if is_on_its_way {
             return;
         }
-        let (whole, is_first_miss) =
-            (Extent { file, offset: 0, len: size }, known.missed_bytes == extent.len);
-        if is_first_miss && self.is_shuffled && self.paid_in_a_row >= PAID_TO_TRUST {
+        let whole = Extent { file, offset: 0, len: size };
+        let is_trusted = self.is_shuffled && self.paid_in_a_row >= PAID_TO_TRUST;
+        if is_trusted && !std::mem::replace(&mut known.was_tried_on_trust, true) {
             let since = world.now.saturating_sub(LEFT_AFTER);
             if self.buy(world, owner, whole, since, ROOM_ON_TRUST) {
                 return;
@@ -254,12 +256,16 @@ impl LargeFiles {
         if self.last_misses.len() >= MAX_THREADS {
             self.last_misses.clear();
         }
-        let last = self.last_misses.insert(thread, extent)?;
-        let is_leap_back = last.offset.saturating_sub(extent.offset) > size / 8;
-        if last.file == extent.file {
+        let is_leap_back = |from: &Extent| from.offset.saturating_sub(extent.offset) > size / 8;
+        let misses = self.last_misses.entry(thread).or_default();
+        let from_last = misses.front().map(is_leap_back);
+        let within_file = misses.iter().find(|miss| miss.file == extent.file).map(is_leap_back);
+        misses.push_front(extent);
+        misses.truncate(RECENT_MISSES);
+        if let Some(is_leap_back) = within_file {
             self.judge_stream(is_leap_back);
         }
-        Some(is_leap_back)
+        from_last
     }
 
     /// What a miss pays. A wait far past the usual was for a core, which a purchase would not have saved.
@@ -271,11 +277,10 @@ impl LargeFiles {
     }
 
     fn judge_stream(&mut self, is_leap_back: bool) {
-        self.steps.add(is_leap_back);
-        if self.steps.all >= STEPS_TO_VOUCH {
-            self.is_shuffled |= self.steps.are_shuffled();
-            self.steps = Steps::default();
-        }
+        self.leaps.push_front(is_leap_back);
+        self.leaps.truncate(STEPS_TO_VOUCH);
+        let leaps_back = self.leaps.iter().filter(|&&is_leap_back| is_leap_back).count();
+        self.is_shuffled |= self.leaps.len() == STEPS_TO_VOUCH && leaps_back >= STEPS_TO_VOUCH / 4;
     }
 
     /// A file that is open may yet be read to its end.
