@@ -461,6 +461,16 @@ fn a_shard_whose_header_was_read_before_any_had_paid_is_bought_at_its_next_miss(
 }
 
 #[test]
+fn shards_that_have_just_been_read_make_room_for_the_next() {
+    let (mut mount, all) = (Mount::new(40, 400 * RECORD, 100 * MIB), records(40, 400, RECORD));
+    for (seed, shard) in (0..).zip(all.chunks(400)) {
+        mount.take_counts();
+        mount.visit(7, &Random(seed).shuffled(shard));
+        assert!(seed < 10 || mount.counts.misses <= 3, "shard {seed}: {:?}", mount.counts);
+    }
+}
+
+#[test]
 fn shards_that_are_drawn_from_in_turn_are_vouched_for() {
     let (mut mount, all) = (Mount::new(3, 400 * RECORD, 400 * MIB), records(3, 400, RECORD));
     let shards: Vec<_> =

@@ -32,6 +32,9 @@ const LEFT_AFTER: Duration = Duration::from_secs(2);
 const FILES_ON_CREDIT: f64 = 4.0;
 /// After so many purchases in a row have paid, no rent is waited for.
 const PAID_TO_TRUST: u32 = 3;
+/// A purchase counts as paid at once if its misses took this share of the time since the first. A mapping shows what
+/// it has read only when it is closed, which may be several files later.
+const BURST_SHARE: f64 = 0.25;
 /// The shares of a stream's disk that the files in use may take. A file that has paid its rent comes first.
 const ROOM_FOR_RENT: f64 = 0.75;
 const ROOM_ON_TRUST: f64 = 0.5;
@@ -86,6 +89,11 @@ impl LargeFile {
     /// How far the purchase falls short of paying for itself, in bytes.
     fn debt(&self) -> f64 {
         if self.is_bought { self.size as f64 - 2.0 * self.used_bytes.min(self.size) as f64 } else { 0.0 }
+    }
+
+    /// Its purchase has paid, and its visit is over.
+    fn is_done_with(&self, now: Time) -> bool {
+        self.is_bought && self.debt() <= 0.0 && now > self.last_active + VISIT_PAUSE
     }
 }
 
@@ -231,12 +239,13 @@ impl LargeFiles {
         let is_due = |rent: &mut Rent| {
             rent.steps.all >= STEPS_TO_BUY && rent.waited.as_secs_f64() >= RENT_SHARE * price
         };
-        let Some(Rent { since, steps, .. }) = known.rent.take_if(is_due) else { return };
+        let Some(Rent { since, waited, steps }) = known.rent.take_if(is_due) else { return };
 
         // A reader that goes through the file is served by reading ahead of it.
         let is_scattered = steps.leaps_back >= steps.all.div_ceil(8);
-        if is_scattered {
-            self.buy(world, owner, whole, since, ROOM_FOR_RENT);
+        let is_burst = waited >= world.now.saturating_sub(since).mul_f64(BURST_SHARE);
+        if is_scattered && self.buy(world, owner, whole, since, ROOM_FOR_RENT) && is_burst {
+            self.paid_in_a_row = self.paid_in_a_row.saturating_add(1);
         }
     }
 
@@ -298,8 +307,10 @@ impl LargeFiles {
         let mut lacking = needed.saturating_sub(store.room_for_segments(owner, needed));
         if lacking > 0 {
             // Hits are not seen, so an open file that was bought may be in use. Any other would be missing.
+            let now = world.now;
             let is_in_use = |file: FileId, known: &LargeFile| {
-                known.last_active >= since || (known.is_bought && store.is_open(file))
+                (known.last_active >= since && !known.is_done_with(now))
+                    || (known.is_bought && store.is_open(file))
             };
             let in_use = self.files.iter().filter(|&(&file, known)| is_in_use(file, known));
             let working_set = in_use.map(|(_, known)| known.size).fold(0, u64::saturating_add);
