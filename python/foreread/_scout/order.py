@@ -23,7 +23,7 @@ MIN_LEAD_BATCHES = 4
 DRAWS_AT_ONCE = 16
 # A job that finishes no batch for this long is not about to overtake the scout.
 STANDSTILL_SECONDS = 0.1
-# Nor is one that the scout leads by so many times the samples in its hands.
+# The scout is safely ahead once it leads by so many times the samples that the workers have in hand.
 SAFE_LEAD_SPREADS = 2
 
 

@@ -77,7 +77,7 @@ struct LargeFile {
     /// Before the purchase.
     opens: u64,
     is_bought: bool,
-    /// That is done once. A reader may have looked at its header before there was any trust.
+    /// A purchase without rent is tried once for a file, at its first miss after earlier purchases have earned trust.
     was_tried_on_trust: bool,
     /// Since the purchase.
     used_bytes: u64,
@@ -100,7 +100,7 @@ impl LargeFile {
 #[derive(Default)]
 pub struct LargeFiles {
     files: HashMap<FileId, LargeFile>,
-    /// Each thread's, the latest first.
+    /// Each thread's recent misses, the latest first.
     last_misses: HashMap<u32, VecDeque<Extent>>,
     /// It moves a little towards each miss's wait, and so settles at their median.
     usual_wait: Option<Duration>,
@@ -306,8 +306,8 @@ impl LargeFiles {
         let needed = whole.len.saturating_sub(store.room_of(whole.file));
         let mut lacking = needed.saturating_sub(store.room_for_segments(owner, needed));
         if lacking > 0 {
-            // Hits are not seen, so an open file that was bought may be in use. Any other would be missing.
             let now = world.now;
+            // Hits are not seen, so an open file that was bought may be in use. Any other would be missing.
             let is_in_use = |file: FileId, known: &LargeFile| {
                 (known.last_active >= since && !known.is_done_with(now))
                     || (known.is_bought && store.is_open(file))
