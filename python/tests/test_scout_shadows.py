@@ -43,6 +43,10 @@ class Unpaired(Files):
         return self.read(self.paths[index]), self.read(random.choice(self.paths[COUNT // 2 :]))
 
 
+def mix(samples):
+    return [(sample, random.random()) for sample in samples]
+
+
 class Stream(data.IterableDataset):
     def __init__(self, root, names, read):
         self.files = Files(root, names, read)
@@ -59,6 +63,8 @@ class Stream(data.IterableDataset):
     [
         (Mosaic, 2, {"num_workers": 2, "shuffle": True}),
         (Mosaic, 2, {"num_workers": 2, "shuffle": True, "persistent_workers": True}),
+        # Half the epoch is in the workers' first batches, and the collator draws too.
+        (Mosaic, 50, {"num_workers": 2, "shuffle": True, "collate_fn": mix}),
         (Unpaired, 4, {"num_workers": 2, "shuffle": True}),
         (Stream, 8, {"num_workers": 2}),
         (Stream, 8, {}),
@@ -74,7 +80,7 @@ def test_drawn_files_are_read_ahead_and_the_batches_stay_the_same(
 
     def job(root, read):
         seed_all()
-        loader = data.DataLoader(kind(root, names, read), batch_size, collate_fn=list, **options)
+        loader = data.DataLoader(kind(root, names, read), batch_size, **{"collate_fn": list} | options)
         return [list(loader) for _ in range(2)]
 
     assert run_job(lambda: job(site.mount, slowly)) == run_job(

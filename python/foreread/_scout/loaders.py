@@ -58,18 +58,31 @@ def _attach_to_fetches(fetcher_type: Any, is_iterable: bool) -> None:
         if watcher := _watchers[fetcher]:
             watcher.before_fetch(fetcher, batch)
 
-    def after(fetcher: Any) -> None:
-        if watcher := _watchers.get(fetcher):
-            watcher.after_fetch()
-
     @functools.wraps(unwatched)
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
-        _quietly(before, self, possibly_batched_index)
-        batch = unwatched(self, possibly_batched_index)
-        _quietly(after, self)
+        keys = possibly_batched_index
+        _quietly(before, self, keys)
+        if not (watcher := _watchers.get(self)):
+            return unwatched(self, keys)
+        if not is_iterable and type(keys) is list and _loads_one_by_one(self):
+            keys = _watched_keys(watcher, self, keys)
+        batch = unwatched(self, keys)
+        _quietly(watcher.after_fetch)
         return batch
 
     fetcher_type.fetch = fetch
+
+
+def _loads_one_by_one(fetcher: Any) -> bool:
+    """Only then does PyTorch go through a batch's indices itself, so that no code of the job's sees them together."""
+    return bool(fetcher.auto_collation and not getattr(fetcher.dataset, "__getitems__", None))
+
+
+def _watched_keys(watcher: Watcher, fetcher: Any, batch: list[Any]) -> Iterator[Any]:
+    for loaded, key in enumerate(batch):
+        if loaded:
+            _quietly(watcher.between_samples, fetcher, batch, loaded)
+        yield key
 
 
 def _quietly(work: Callable[..., None], *arguments: Any) -> None:

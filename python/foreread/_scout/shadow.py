@@ -43,9 +43,9 @@ class Shadow:
         """`fetch` gives an iterable dataset's next batch."""
         self._name_all(self._files_of_stream(fetch))
 
-    def follow_batches(self, fetcher: Any, batches: Batches, first: Any, workers: int) -> None:
-        """`first` is the batch that the worker is about to fetch from a map-style dataset."""
-        self._name_all(self._files_of_batches(fetcher, batches, first, workers))
+    def follow_batches(self, fetcher: Any, batches: Batches, first: Any, loaded: int, workers: int) -> None:
+        """`first` is the worker's present batch from a map-style dataset, of which it has `loaded` so many."""
+        self._name_all(self._files_of_batches(fetcher, batches, first, loaded, workers))
 
     def _name_all(self, batches: Iterator[list[Place]]) -> None:
         self._channel.notify(self._mounts, Ending.NONE)
@@ -84,7 +84,7 @@ class Shadow:
             yield self._files_of(work)
 
     def _files_of_batches(
-        self, fetcher: Any, batches: Batches, first: Any, workers: int
+        self, fetcher: Any, batches: Batches, first: Any, loaded: int, workers: int
     ) -> Iterator[list[Place]]:
         if (start := batches.number_of(first)) is None:
             return
@@ -92,13 +92,16 @@ class Shadow:
             expect_wait()
             while not (found := batches.get(number)):
                 time.sleep(NAP_SECONDS)
-            yield self._files_of_batch(fetcher, found[0], batches.steady_files())
+            yield self._files_of_batch(fetcher, found[0], loaded, batches.steady_files())
+            loaded = 0
 
-    def _files_of_batch(self, fetcher: Any, batch: Any, steady_files: int) -> list[Place]:
+    def _files_of_batch(self, fetcher: Any, batch: Any, loaded: int, steady_files: int) -> list[Place]:
         samples: list[Any] = []
         files: list[Place] = []
-        for key in batch if fetcher.auto_collation else [batch]:
+        for key in itertools.islice(batch, loaded, None) if fetcher.auto_collation else [batch]:
             files += self._files_of(functools.partial(_load, fetcher, key, samples))[steady_files:]
+        # A collator may draw a random number for each sample, so it gets a batch of the full size.
+        samples += samples[-1:] * loaded
         return files + self._files_of(
             lambda: fetcher.collate_fn(samples if fetcher.auto_collation else samples[0])
         )

@@ -25,6 +25,8 @@ MIN_BLOCKED_SECONDS, MIN_BLOCKED_SHARE = 0.25, 0.1
 # A worker that spends less of its time in fetches is ahead of the job.
 MIN_BUSY_SHARE = 0.8
 MAX_WINDOW_SECONDS = 2.5
+# Within a batch, the worker's waits are looked at this often.
+SLOW_BATCH_SECONDS = 0.1
 # After so many batches and seconds, a batch must be blocked for less than this share of what it was.
 PROOF_BATCHES, PROOF_SECONDS, PROOF_SHARE = 4, 1.0, 0.7
 # A shadow that fails is replaced at once, and then after ever longer pauses.
@@ -36,7 +38,7 @@ class Window:
     """What fetches have cost since it began."""
 
     began: float = field(default_factory=time.monotonic)
-    batches: int = 0
+    batches: float = 0
     busy: float = 0
     blocked: float = 0
 
@@ -51,6 +53,7 @@ class Watcher:
         self._owner = os.getpid()
         self._window = Window()
         self._began = self._blocked_before = 0.0
+        self._share_counted = 0.0
         self._shadow: forks.Copy | None = None
         self._mounts: list[bytes] = []
         self._blocked_alone = 0.0
@@ -71,6 +74,27 @@ class Watcher:
         if self._shadow:
             self._shadow.progress.drawn += 1
             self._judge(self._shadow)
+        self._share_counted = 0
+        self._go_on(fetcher, batch, loaded=0)
+
+    def between_samples(self, fetcher: Any, batch: list[Any], loaded: int) -> None:
+        """A cold batch can take seconds, which a shadow need not wait out."""
+        is_slow = time.monotonic() >= self._began + SLOW_BATCH_SECONDS
+        if is_slow and not self._shadow and os.getpid() == self._owner:
+            self._count(loaded / len(batch))
+            self._go_on(fetcher, batch, loaded)
+
+    def after_fetch(self) -> None:
+        self._count(1)
+
+    def _count(self, share_of_batch: float) -> None:
+        self._window.batches += share_of_batch - self._share_counted
+        self._window.busy += time.monotonic() - self._began
+        self._window.blocked += _blocked_clock() - self._blocked_before
+        self._share_counted = share_of_batch
+
+    def _go_on(self, fetcher: Any, batch: Any, loaded: int) -> None:
+        """Starts a shadow if one is due, and then the clocks. The worker has `loaded` so many of the batch."""
         window, now = self._window, time.monotonic()
         if not self._shadow and (
             window.blocked >= MIN_BLOCKED_SECONDS or now > window.began + MAX_WINDOW_SECONDS
@@ -78,20 +102,15 @@ class Watcher:
             self._window = Window()
             if now >= self._not_before and self._keeps_job_waiting(window) and forks.budget.has_room():
                 self._blocked_alone = window.blocked / window.batches
-                self._start(fetcher, batch)
+                self._start(fetcher, batch, loaded)
         self._began, self._blocked_before = time.monotonic(), _blocked_clock()
-
-    def after_fetch(self) -> None:
-        self._window.batches += 1
-        self._window.busy += time.monotonic() - self._began
-        self._window.blocked += _blocked_clock() - self._blocked_before
 
     def _keeps_job_waiting(self, window: Window) -> bool:
         elapsed = time.monotonic() - window.began
         is_awaited = not self._worker or window.busy >= MIN_BUSY_SHARE * elapsed
         return is_awaited and window.blocked >= max(MIN_BLOCKED_SECONDS, MIN_BLOCKED_SHARE * elapsed)
 
-    def _start(self, fetcher: Any, batch: Any) -> None:
+    def _start(self, fetcher: Any, batch: Any, loaded: int) -> None:
         workers = self._worker.num_workers if self._worker else 1
         batches = None if self._is_iterable else self._find_batches()
         if not (self._is_iterable or batches):
@@ -105,7 +124,7 @@ class Watcher:
         def life() -> None:
             shadow = Shadow(mounts, copy.progress)
             if batches:
-                shadow.follow_batches(fetcher, batches, batch, workers)
+                shadow.follow_batches(fetcher, batches, batch, loaded, workers)
             else:
                 shadow.follow_stream(functools.partial(self._fetch, fetcher, batch))
 
