@@ -2,9 +2,9 @@
 //!
 //! A lookup, an open, a read, a write and every 200 directory entries each cost one round trip, and all bytes
 //! share one link. A waiting request holds no thread, so any number can be in flight. Pages are dropped at
-//! each open, as for a dataset larger than memory. As on NFS, the server judges permissions, an open checks
-//! the name and the attributes anew (close-to-open), and a file that was replaced in the backing directory
-//! gives ESTALE.
+//! each open, as for a dataset larger than memory, unless a read of the file is on its way. As on NFS, the
+//! server judges permissions, an open checks the name and the attributes anew (close-to-open), and a file that
+//! was replaced in the backing directory gives ESTALE.
 
 mod caller;
 mod link;

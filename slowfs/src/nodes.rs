@@ -30,6 +30,10 @@ struct Node {
     /// The threads whose open was refused for an outdated name, and that are about to try again.
     retrying: HashSet<u32>,
     shown: Shown,
+    /// The file as it was when the kernel last dropped its pages.
+    pages_of: Shown,
+    /// Each read that is on its way holds a clone.
+    reads: Arc<()>,
 }
 
 /// What the kernel has of an inode's attributes.
@@ -154,6 +158,19 @@ impl Nodes {
         let handle = self.new_handle();
         self.files.insert(handle, (inode, Arc::new(file)));
         handle
+    }
+
+    /// The inode counts as being read for as long as the result is held.
+    pub fn begin_read(&self, inode: INodeNo) -> Option<Arc<()>> {
+        self.nodes.get(&inode).map(|node| node.reads.clone())
+    }
+
+    /// Whether an open leaves the kernel its pages. Dropping them while some are on their way would have those sent
+    /// twice, which NFS does only for a file that has changed.
+    pub fn keeps_pages_at_open(&mut self, inode: INodeNo, metadata: &Metadata) -> bool {
+        let Some(node) = self.nodes.get_mut(&inode) else { return false };
+        let before = std::mem::replace(&mut node.pages_of, Shown::of(metadata));
+        before == node.pages_of && Arc::strong_count(&node.reads) > 1
     }
 
     pub fn file(&self, handle: FileHandle) -> io::Result<Arc<File>> {

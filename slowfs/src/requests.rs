@@ -288,7 +288,10 @@ impl Filesystem for SlowFs {
             nas.revalidate(inode)?;
             let file = nas.on_allowed(inode, |path| server::open(path, flags.0, 0))?;
             let reads_only = flags.0 & libc::O_ACCMODE == libc::O_RDONLY;
-            let flags = if reads_only { FopenFlags::FOPEN_NOFLUSH } else { FopenFlags::empty() };
+            let keeps_pages = nas.nodes.lock().keeps_pages_at_open(inode, &file.metadata()?);
+            let mut flags = FopenFlags::empty();
+            flags.set(FopenFlags::FOPEN_NOFLUSH, reads_only);
+            flags.set(FopenFlags::FOPEN_KEEP_CACHE, keeps_pages);
             Ok((nas.nodes.lock().open(inode, file), flags))
         });
     }
@@ -318,7 +321,7 @@ impl Filesystem for SlowFs {
     fn read(
         &self,
         request: &Request,
-        _: INodeNo,
+        inode: INodeNo,
         handle: FileHandle,
         offset: u64,
         size: u32,
@@ -327,7 +330,9 @@ impl Filesystem for SlowFs {
         reply: ReplyData,
     ) {
         let bytes = self.bytes_there(handle, offset, size.into());
+        let on_its_way = self.nodes.lock().begin_read(inode);
         self.remote(request, Trip::Read { offset, bytes }, reply, move |nas| {
+            drop(on_its_way);
             let file = nas.nodes.lock().file(handle)?;
             filled(size as usize, |buffer| file.read_at(buffer, offset))
         });

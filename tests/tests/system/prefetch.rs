@@ -135,7 +135,7 @@ fn readers_of_one_file_share_one_fetch() {
         site.outwait(Duration::from_millis(50));
         let mount = site.mount(&[]);
         thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(|| mount.check(name, 1, size)))));
-        // The NAS's own count is no guide here: unlike NFS, slowfs drops the pages in flight at each reader's open.
+        // The NAS's own count is no guide here: an open between two of its reads makes slowfs drop the file's pages.
         assert_eq!(mount.total("source_bytes_read"), size as u64);
         mount.unmount();
     }

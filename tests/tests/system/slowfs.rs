@@ -23,6 +23,22 @@ fn round_trips_and_bytes_take_their_time() {
 }
 
 #[test]
+fn an_open_does_not_have_a_read_on_its_way_sent_twice() {
+    let round_trip = Duration::from_millis(200);
+    let site =
+        Site::slow(Behaviour { round_trip, attribute_cache: 100 * round_trip, ..Behaviour::default() });
+    site.put("file", &bytes(1, 4096));
+    let (path, mut page) = (site.source.join("file"), [0; 4096]);
+    let file = File::open(&path).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| File::open(&path).unwrap());
+        thread::sleep(round_trip / 2);
+        file.read_exact_at(&mut page, 0).unwrap();
+    });
+    assert_eq!(site.nas().counters().bytes_read, 4096);
+}
+
+#[test]
 fn a_listing_costs_a_trip_for_each_200_entries() {
     let site = Site::slow(Behaviour { attribute_cache: Duration::from_secs(600), ..Behaviour::default() });
     site.dataset("", 900, 0);
