@@ -34,7 +34,16 @@ impl KeptOpen {
         }
     }
 
-    pub fn get(&self, actor: &Actor, content: &Content) -> Option<Arc<SourceFile>> {
+    /// Gives a partial copy the descriptor that the rest is read from. `None` if it needs one, and none is kept.
+    pub fn complete(&self, actor: &Actor, mut checked: Checked) -> Option<Checked> {
+        let content = checked.content.as_ref()?;
+        if !content.is_whole() {
+            checked.source = Some(self.get(actor, content)?);
+        }
+        Some(checked)
+    }
+
+    fn get(&self, actor: &Actor, content: &Content) -> Option<Arc<SourceFile>> {
         let mut descriptors = self.descriptors.lock();
         let kept = descriptors.get(&content.file)?;
         (kept.user == actor.user.id && kept.content_key == content.key).then(|| kept.source.clone())

@@ -90,13 +90,10 @@ impl Readers {
 
     /// An earlier check, if it still answers for the source, and if no read will have to open the file by its name.
     fn checked_ahead(&self, actor: &Actor, file: FileId) -> Option<Checked> {
-        let mut checked = self.files.trusted_for_reader(actor, file)?;
+        let checked = self.files.trusted_for_reader(actor, file)?;
         let content = checked.content.as_ref()?;
-        if content.is_whole() || (content.is_small() && self.ranges.is_fetching(content)) {
-            return Some(checked);
-        }
-        checked.source = Some(self.kept_open.get(actor, content)?);
-        Some(checked)
+        let is_on_its_way = content.is_small() && self.ranges.is_fetching(content);
+        if is_on_its_way { Some(checked) } else { self.kept_open.complete(actor, checked) }
     }
 
     fn opened_ahead(&self, call: &Call, actor: &Actor, file: FileId) -> Option<Checked> {

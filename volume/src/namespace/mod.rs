@@ -88,7 +88,11 @@ impl Namespace {
 
     /// Of a file's hard links, the kernel keeps the attributes of only the one whose number they all show.
     fn expire_other_links(&self, table: &mut Table) {
-        for (source_ino, through) in std::mem::take(&mut table.effects.changed_inodes) {
+        let changed_inodes = std::mem::take(&mut table.effects.changed_inodes);
+        if !self.has_links.load(SeqCst) {
+            return;
+        }
+        for (source_ino, through) in changed_inodes {
             let shown = self.link_numbers.get(&source_ino).map(id_of);
             shown.filter(|&id| id != through).into_iter().for_each(|id| table.expire_attr(id));
         }

@@ -288,13 +288,11 @@ impl StartUp {
         if call.can_wait {
             self.asking.await_turn(key);
         }
-        let mut checked = self.opened.with(&key, |checked| checked.clone())?;
-        let content = checked.content.as_ref().filter(|content| !content.is_outdated())?;
-        if !content.is_whole() {
-            checked.source = Some(self.kept_open.get(actor, content)?);
-        }
+        let opened = self.opened.with(&key, |checked| checked.clone())?;
+        let checked = self.kept_open.complete(actor, opened)?;
+        let is_current = checked.content.as_ref().is_some_and(|content| !content.is_outdated());
         let is_shown = self.shown_version(file) == Some(Version::of(&checked.attr));
-        let is_unchanged = is_shown && self.names.still_holds(file, &checked.stamp);
+        let is_unchanged = is_current && is_shown && self.names.still_holds(file, &checked.stamp);
         (is_unchanged && self.names.read().is_expected_to_stay(file)).then_some(checked)
     }
 
