@@ -74,7 +74,7 @@ def _attach_to_fetches(fetcher_type: Any, is_iterable: bool) -> None:
 
 
 def _loads_one_by_one(fetcher: Any) -> bool:
-    """Only then does PyTorch go through a batch's indices itself, so that no code of the job's sees them together."""
+    """PyTorch then goes through a batch's indices itself, so no code of the job's is given their list."""
     return bool(fetcher.auto_collation and not getattr(fetcher.dataset, "__getitems__", None))
 
 

@@ -44,7 +44,7 @@ class Shadow:
         self._name_all(self._files_of_stream(fetch))
 
     def follow_batches(self, fetcher: Any, batches: Batches, first: Any, loaded: int, workers: int) -> None:
-        """`first` is the worker's present batch from a map-style dataset, of which it has `loaded` so many."""
+        """`first` is the worker's present batch of a map-style dataset. `loaded` of its samples are done."""
         self._name_all(self._files_of_batches(fetcher, batches, first, loaded, workers))
 
     def _name_all(self, batches: Iterator[list[Place]]) -> None:
