@@ -143,8 +143,12 @@ impl Stream {
 
     /// Follows each open that the stream has taken.
     pub fn opened(&mut self, world: &World, file: FileId) {
-        let large_files = &mut self.prefetcher.large_files;
-        large_files.opened(world, file);
+        self.prefetcher.large_files.opened(world, file);
+        self.check_if_shard(world, file);
+    }
+
+    fn check_if_shard(&mut self, world: &World, file: FileId) {
+        let large_files = &self.prefetcher.large_files;
         if large_files.is_shuffled && large_files.is_bought(file) {
             self.prefetcher.keep_checked(world, file);
         }
@@ -173,6 +177,7 @@ impl Stream {
             self.log_epochs(world);
         } else {
             self.prefetcher.large_files.missed(world, self.owner, extent, thread, waited);
+            self.check_if_shard(world, extent.file);
         }
     }
 

@@ -369,6 +369,13 @@ fn a_file_that_fits_is_fetched_whole_once_its_misses_cost_more() {
 }
 
 #[test]
+fn a_shuffled_file_is_vouched_for_as_it_is_bought_and_not_only_at_its_next_open() {
+    let mut mount = Mount::new(1, 2000 * RECORD, 400 * MIB);
+    mount.visit(7, &Random(1).shuffled(&records(1, 2000, RECORD)));
+    assert_eq!(mount.vouched.len(), 1);
+}
+
+#[test]
 fn clips_from_a_few_videos_make_no_epochs() {
     let (mut mount, all) = (Mount::new(20, 250 * RECORD, 0), records(20, 250, RECORD));
     for &clip in &Random(1).shuffled(&all)[..1000] {

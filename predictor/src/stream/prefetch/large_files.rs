@@ -334,10 +334,11 @@ impl LargeFiles {
         store.plan_range(whole, Some(whole.len)) == Tier::Disk
     }
 
-    /// Purchases take turns, piece by piece.
+    /// Purchases take turns, piece by piece. One whose file is being checked waits, and then shares that open.
     pub fn next_action(&mut self, world: &World, user: UserId) -> Option<Action> {
         while self.pieces_in_flight < MAX_PIECES_IN_FLIGHT {
-            let rest = self.purchases.pop_front()?;
+            let next = self.purchases.iter().position(|rest| !world.fetches.is_fetching(rest.file))?;
+            let rest = self.purchases.remove(next)?;
             let Some(extent) = rest.pieces().next() else { continue };
             let Some(known) = self.files.get_mut(&rest.file).filter(|known| known.is_bought) else {
                 continue;
