@@ -144,12 +144,12 @@ impl Stream {
     /// Follows each open that the stream has taken.
     pub fn opened(&mut self, world: &World, file: FileId) {
         self.prefetcher.large_files.opened(world, file);
-        self.check_if_shard(world, file);
+        self.vouch_if_shard(world, file);
     }
 
-    fn check_if_shard(&mut self, world: &World, file: FileId) {
-        let large_files = &self.prefetcher.large_files;
-        if large_files.is_shuffled && large_files.is_bought(file) {
+    /// A shard is kept checked, so that its readers' opens need not ask the source.
+    fn vouch_if_shard(&mut self, world: &World, file: FileId) {
+        if self.prefetcher.large_files.is_shard(file) {
             self.prefetcher.keep_checked(world, file);
         }
     }
@@ -177,7 +177,7 @@ impl Stream {
             self.log_epochs(world);
         } else {
             self.prefetcher.large_files.missed(world, self.owner, extent, thread, waited);
-            self.check_if_shard(world, extent.file);
+            self.vouch_if_shard(world, extent.file);
         }
     }
 

@@ -468,6 +468,19 @@ fn a_shard_whose_header_was_read_before_any_had_paid_is_bought_at_its_next_miss(
 }
 
 #[test]
+fn a_model_that_lies_among_shuffled_shards_is_not_vouched_for() {
+    let (mut mount, all) = (Mount::new(11, 400 * RECORD, 400 * MIB), records(11, 400, RECORD));
+    let (shards, model) = all.split_at(10 * 400);
+    for (seed, shard) in (0..).zip(shards.chunks(400)) {
+        mount.visit(7, &Random(seed).shuffled(shard));
+    }
+    // A load looks at the header, and then opens the file again to read it through.
+    mount.visit(7, &model[..1]);
+    mount.visit(7, model);
+    assert!(!mount.vouched.is_empty() && !mount.vouched.contains(&model[0].file));
+}
+
+#[test]
 fn shards_that_have_just_been_read_make_room_for_the_next() {
     let (mut mount, all) = (Mount::new(40, 400 * RECORD, 100 * MIB), records(40, 400, RECORD));
     for (seed, shard) in (0..).zip(all.chunks(400)) {

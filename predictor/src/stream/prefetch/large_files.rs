@@ -32,9 +32,11 @@ const LEFT_AFTER: Duration = Duration::from_secs(2);
 const FILES_ON_CREDIT: f64 = 4.0;
 /// After so many purchases in a row have paid, no rent is waited for.
 const PAID_TO_TRUST: u32 = 3;
-/// A purchase counts as paid at once if its misses took this share of the time since the first. A mapping shows what
-/// it has read only when it is closed, which may be several files later.
+/// A purchase counts as paid at once if its misses took this share of the time since the first. That is because a
+/// mapping shows what it has read only when it is closed, which may be several files later.
 const BURST_SHARE: f64 = 0.25;
+/// A file that was bought on trust may be a model that lies among the shards. A load does not open it so many times more.
+const OPENS_TO_VOUCH: u32 = 3;
 /// The shares of a stream's disk that the files in use may take. A file that has paid its rent comes first.
 const ROOM_FOR_RENT: f64 = 0.75;
 const ROOM_ON_TRUST: f64 = 0.5;
@@ -77,6 +79,11 @@ struct LargeFile {
     /// Before the purchase.
     opens: u64,
     is_bought: bool,
+    /// Its own misses were scattered, and have paid its rent.
+    has_paid_rent: bool,
+    /// Its purchase is among those that have paid in a row.
+    is_counted: bool,
+    opens_since_purchase: u32,
     /// A purchase without rent is tried once for a file, at its first miss after earlier purchases have earned trust.
     was_tried_on_trust: bool,
     /// Since the purchase.
@@ -129,8 +136,17 @@ impl LargeFiles {
         self.visits >= VISITS_TO_JUDGE && 2.0 * self.read_bytes < self.visited_bytes
     }
 
-    pub fn is_bought(&self, file: FileId) -> bool {
-        self.files.get(&file).is_some_and(|known| known.is_bought)
+    /// Whether the file was bought, and has itself been read as only a dataset's shard is.
+    pub fn is_shard(&self, file: FileId) -> bool {
+        let is_read_so =
+            |known: &LargeFile| known.has_paid_rent || known.opens_since_purchase >= OPENS_TO_VOUCH;
+        self.is_shuffled && self.files.get(&file).is_some_and(is_read_so)
+    }
+
+    fn count_as_paid(&mut self, file: FileId) {
+        if self.files.get_mut(&file).is_some_and(|known| !std::mem::replace(&mut known.is_counted, true)) {
+            self.paid_in_a_row = self.paid_in_a_row.saturating_add(1);
+        }
     }
 
     fn touch(&mut self, world: &World, file: FileId) -> Option<&mut LargeFile> {
@@ -168,6 +184,7 @@ impl LargeFiles {
         let Some(known) = self.touch(world, file) else { return };
         known.is_newly_visited |= world.now > known.last_active + VISIT_PAUSE && !world.store.is_open(file);
         known.opens += u64::from(!known.is_bought);
+        known.opens_since_purchase = known.opens_since_purchase.saturating_add(known.is_bought.into());
         known.last_active = world.now;
     }
 
@@ -201,7 +218,7 @@ impl LargeFiles {
         let was_owing = known.debt() > 0.0;
         known.used_bytes = known.used_bytes.saturating_add(bytes_read.unwrap_or(usual));
         if was_owing && known.debt() <= 0.0 {
-            self.paid_in_a_row = self.paid_in_a_row.saturating_add(1);
+            self.count_as_paid(file);
         }
     }
 
@@ -244,8 +261,11 @@ impl LargeFiles {
         // A reader that goes through the file is served by reading ahead of it.
         let is_scattered = steps.leaps_back >= steps.all.div_ceil(8);
         let is_burst = waited >= world.now.saturating_sub(since).mul_f64(BURST_SHARE);
-        if is_scattered && self.buy(world, owner, whole, since, ROOM_FOR_RENT) && is_burst {
-            self.paid_in_a_row = self.paid_in_a_row.saturating_add(1);
+        if is_scattered && self.buy(world, owner, whole, since, ROOM_FOR_RENT) {
+            self.files.entry(file).and_modify(|known| known.has_paid_rent = true);
+            if is_burst {
+                self.count_as_paid(file);
+            }
         }
     }
 
