@@ -8,11 +8,13 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from .epoch import Epoch
 from .threads import use_one_thread
 from .workers import Watcher
+
+T = TypeVar("T")
 
 # Samplers nest no deeper than this.
 MAX_WRAPPERS = 4
@@ -50,21 +52,21 @@ def _attach_to_fetches(fetcher_type: Any, is_iterable: bool) -> None:
     """A fetcher turns indices into a batch, in a worker if the loader has any."""
     unwatched = fetcher_type.fetch
 
-    def before(fetcher: Any, batch: Any) -> None:
+    def before(fetcher: Any, batch: Any) -> Watcher | None:
         if fetcher not in _watchers:
             in_worker = sys.modules["torch.utils.data"].get_worker_info() is not None
             may_need_shadow = not _walks_a_sampler(fetcher.dataset) if is_iterable else in_worker
             _watchers[fetcher] = Watcher(unwatched, is_iterable) if may_need_shadow else None
         if watcher := _watchers[fetcher]:
             watcher.before_fetch(fetcher, batch)
+        return watcher
 
     @functools.wraps(unwatched)
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
         keys = possibly_batched_index
-        _quietly(before, self, keys)
-        if not (watcher := _watchers.get(self)):
+        if not (watcher := _quietly(before, self, keys)):
             return unwatched(self, keys)
-        if not is_iterable and type(keys) is list and _loads_one_by_one(self):
+        if not is_iterable and _quietly(_loads_one_by_one, self, keys):
             keys = _watched_keys(watcher, self, keys)
         batch = unwatched(self, keys)
         _quietly(watcher.after_fetch)
@@ -73,9 +75,10 @@ def _attach_to_fetches(fetcher_type: Any, is_iterable: bool) -> None:
     fetcher_type.fetch = fetch
 
 
-def _loads_one_by_one(fetcher: Any) -> bool:
+def _loads_one_by_one(fetcher: Any, batch: Any) -> bool:
     """PyTorch then goes through a batch's indices itself, so no code of the job's is given their list."""
-    return bool(fetcher.auto_collation and not getattr(fetcher.dataset, "__getitems__", None))
+    takes_whole_batch = not fetcher.auto_collation or getattr(fetcher.dataset, "__getitems__", None)
+    return type(batch) is list and not takes_whole_batch
 
 
 def _watched_keys(watcher: Watcher, fetcher: Any, batch: list[Any]) -> Iterator[Any]:
@@ -85,13 +88,14 @@ def _watched_keys(watcher: Watcher, fetcher: Any, batch: list[Any]) -> Iterator[
         yield key
 
 
-def _quietly(work: Callable[..., None], *arguments: Any) -> None:
+def _quietly(work: Callable[..., T], *arguments: Any) -> T | None:
     """No failure of the scout's reaches the job."""
     try:
-        work(*arguments)
+        return work(*arguments)
     except Exception as error:
         if _is_from_signal_handler(error):
             raise
+        return None
 
 
 def _walks_a_sampler(iterable: Any) -> bool:
