@@ -148,6 +148,20 @@ fn hard_links_are_one_file() {
 }
 
 #[test]
+fn a_name_that_the_kernel_holds_shows_at_once_what_is_written_under_another_link() {
+    let site = Site::local();
+    site.put("a", b"");
+    fs::hard_link(site.behind("a"), site.behind("b")).unwrap();
+    let mount = site.mount(&["--metadata-ttl", "60s"]);
+    for length in 1..50 {
+        fs::metadata(mount.path("a")).unwrap();
+        let writer = File::options().read(true).write(true).open(mount.path("b")).unwrap();
+        writer.write_all_at(b"x", length - 1).unwrap();
+        assert_eq!(fs::metadata(mount.path("a")).unwrap().len(), length);
+    }
+}
+
+#[test]
 fn a_handle_shows_at_once_what_is_done_under_another_link() {
     type Change = fn(&Path) -> io::Result<()>;
     let changes: [Change; 3] = [

@@ -93,6 +93,7 @@ impl Coherence {
 
     /// The file with `attr` is about to be written.
     pub fn prepare_write(&self, actor: &Actor, attr: &Attr) {
+        self.names.expire_shown_link(attr.ino);
         for sibling in self.handles.siblings(attr.ino) {
             self.observe(actor, &sibling, attr);
             self.notices.forget_attrs(sibling.ino);

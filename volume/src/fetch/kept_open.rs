@@ -34,8 +34,8 @@ impl KeptOpen {
         }
     }
 
-    /// Gives a partial copy the descriptor that the rest is read from. `None` if it needs one, and none is kept.
-    pub fn complete(&self, actor: &Actor, mut checked: Checked) -> Option<Checked> {
+    /// Gives a partial copy the descriptor that the rest is read from. `None` if there is no copy, or no such descriptor.
+    pub fn with_descriptor(&self, actor: &Actor, mut checked: Checked) -> Option<Checked> {
         let content = checked.content.as_ref()?;
         if !content.is_whole() {
             checked.source = Some(self.get(actor, content)?);

@@ -107,7 +107,7 @@ impl Lookups {
                     return Ok(self.entries.expired(alias_of(entry.attr.ino), attr));
                 }
                 Some(entry) => {
-                    let attr_ttl = entry.attr_ttl.max(self.ttl_during_a_start(call, entry.attr.ino));
+                    let attr_ttl = entry.attr_ttl.max(self.ttl_for_caller(call, entry.attr.ino));
                     return Ok(Entry { attr_ttl, ..entry });
                 }
                 // The mount has changed the name since.
@@ -213,11 +213,11 @@ impl Lookups {
             Err(error @ Error::Os(_)) => self.removed.with(&ino, |attr| *attr).ok_or(error),
             answer => answer,
         }?;
-        let ttl = self.ttl_during_a_start(call, ino);
+        let ttl = self.ttl_for_caller(call, ino);
         Ok(self.entries.trusted(ino).unwrap_or_else(|| self.entries.shown(ino, attr, ttl)))
     }
 
-    fn ttl_during_a_start(&self, call: &Call, ino: Ino) -> Duration {
+    fn ttl_for_caller(&self, call: &Call, ino: Ino) -> Duration {
         match self.start_up.is_repeating(call.thread) {
             true => self.entries.ttl_during_a_start(ino),
             false => Duration::ZERO,

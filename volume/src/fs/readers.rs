@@ -54,7 +54,7 @@ impl Readers {
         }
         let reader = Reader { thread: call.thread, user: actor.user.id };
         if let Some(checked) =
-            self.checked_ahead(&actor, file).or_else(|| self.opened_ahead(call, &actor, file))
+            self.checked_ahead(&actor, file).or_else(|| self.take_step_of_start(call, &actor, file))
         {
             let served = self.served(file);
             let handle =
@@ -93,10 +93,11 @@ impl Readers {
         let checked = self.files.trusted_for_reader(actor, file)?;
         let content = checked.content.as_ref()?;
         let is_on_its_way = content.is_small() && self.ranges.is_fetching(content);
-        if is_on_its_way { Some(checked) } else { self.kept_open.complete(actor, checked) }
+        if is_on_its_way { Some(checked) } else { self.kept_open.with_descriptor(actor, checked) }
     }
 
-    fn opened_ahead(&self, call: &Call, actor: &Actor, file: FileId) -> Option<Checked> {
+    /// Notes the open as a step of a start, which may have made it ahead.
+    fn take_step_of_start(&self, call: &Call, actor: &Actor, file: FileId) -> Option<Checked> {
         self.start_up.note_open(call, actor, file);
         self.start_up.opened_ahead(call, actor, file)
     }

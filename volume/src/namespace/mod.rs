@@ -70,7 +70,7 @@ impl Namespace {
     pub fn write<T>(&self, change: impl FnOnce(&mut Table) -> T) -> T {
         let mut table = timed("namespace", self.table.write());
         let result = change(&mut table);
-        self.expire_other_links(&mut table);
+        self.expire_changed_links(&mut table);
         let effects = std::mem::take(&mut table.effects);
         self.quiet_sequence.store(table.changes.quiet_sequence(), SeqCst);
         drop(table);
@@ -87,14 +87,22 @@ impl Namespace {
     }
 
     /// Of a file's hard links, the kernel keeps the attributes of only the one whose number they all show.
-    fn expire_other_links(&self, table: &mut Table) {
-        let changed_inodes = std::mem::take(&mut table.effects.changed_inodes);
-        if !self.has_links.load(SeqCst) {
-            return;
+    fn shown_link(&self, source_ino: u64) -> Option<FileId> {
+        self.has_links.load(SeqCst).then(|| self.link_numbers.get(&source_ino))?.map(id_of)
+    }
+
+    fn expire_changed_links(&self, table: &mut Table) {
+        for (source_ino, through) in std::mem::take(&mut table.effects.changed_inodes) {
+            if let Some(shown) = self.shown_link(source_ino).filter(|&id| id != through) {
+                table.expire_attr(shown);
+            }
         }
-        for (source_ino, through) in changed_inodes {
-            let shown = self.link_numbers.get(&source_ino).map(id_of);
-            shown.filter(|&id| id != through).into_iter().for_each(|id| table.expire_attr(id));
+    }
+
+    /// For a file that is about to be written, as the mount hears nothing of a write that is passed through.
+    pub fn expire_shown_link(&self, source_ino: u64) {
+        if let Some(shown) = self.shown_link(source_ino) {
+            self.write(|table| table.expire_attr(shown));
         }
     }
 

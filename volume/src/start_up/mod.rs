@@ -191,7 +191,7 @@ impl StartUp {
 
     fn open_ahead(&self, key: Key, actor: &Actor, file: FileId) -> Result<()> {
         let Some(_turn) = self.asking.try_turn(key) else { return Ok(()) };
-        if self.store.get(file).is_none() {
+        if self.store.get(file).is_none() || !self.names.read().is_expected_to_stay(file) {
             return Ok(());
         }
         let checked = self.files.check(actor, file, None)?;
@@ -289,18 +289,19 @@ impl StartUp {
             self.asking.await_turn(key);
         }
         let opened = self.opened.with(&key, |checked| checked.clone())?;
-        let checked = self.kept_open.complete(actor, opened)?;
+        let checked = self.kept_open.with_descriptor(actor, opened)?;
         let is_current = checked.content.as_ref().is_some_and(|content| !content.is_outdated());
         let is_shown = self.shown_version(file) == Some(Version::of(&checked.attr));
         let is_unchanged = is_current && is_shown && self.names.still_holds(file, &checked.stamp);
         (is_unchanged && self.names.read().is_expected_to_stay(file)).then_some(checked)
     }
 
-    /// What was read for this thread of a link that is still the same.
+    /// What was read for this thread of a link that is at rest, and still the same.
     pub fn link_target(&self, call: &Call, actor: &Actor, link: FileId) -> Option<Bytes> {
         let key = (call.thread, actor.user.id, Subject::File(link));
         let (version, target) = self.link_targets.with(&key, |read| read.clone())?;
-        (self.shown_version(link) == Some(version)).then_some(target)
+        let is_unchanged = self.shown_version(link) == Some(version);
+        (is_unchanged && self.names.read().is_expected_to_stay(link)).then_some(target)
     }
 
     /// An open that was made ahead serves once.
