@@ -121,6 +121,19 @@ impl Site {
         Some(site)
     }
 
+    /// Two nodes, each with its own client of one NAS. They are real NFS clients where `$TEST_NFS_OTHER_MOUNT` is a
+    /// second mount of the export, and otherwise slow file systems that behave as `client`.
+    pub fn two_nodes(client: &Behaviour) -> (Site, Site) {
+        let Some((site, mount)) = Site::nfs().zip(env::var_os("TEST_NFS_OTHER_MOUNT")) else {
+            let site = Site::slow(client.clone());
+            let other = site.neighbour().with_own_client(client.clone());
+            return (site, other);
+        };
+        let mut other = site.neighbour();
+        other.source = Path::new(&mount).join(site.backing.file_name().unwrap());
+        (site, other)
+    }
+
     /// Another node: the same source, with a mount point and a cache of its own.
     pub fn neighbour(&self) -> Site {
         let mut site = Site::local();

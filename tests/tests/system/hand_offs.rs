@@ -19,11 +19,13 @@ fn caching_client() -> Behaviour {
 
 /// Gives `job` a writer's mount and a reader's, each on a client of its own. What `prepare` makes is at rest by then.
 fn on_two_nodes(client: Behaviour, prepare: impl Fn(&Site), job: impl Fn(&Site, &Mount, &Mount)) {
-    for site in both_ways(|| Site::slow(client.clone())) {
+    for passthrough in [true, false] {
+        println!("passthrough allowed: {passthrough}");
+        let (mut site, mut other) = Site::two_nodes(&client);
+        (site.passthrough, other.passthrough) = (passthrough, passthrough);
         prepare(&site);
         site.outwait(Duration::from_millis(20));
-        let neighbour = site.neighbour().with_own_client(client.clone());
-        job(&site, &neighbour.mount(&[]), &site.mount(&[]));
+        job(&site, &other.mount(&[]), &site.mount(&[]));
     }
 }
 
@@ -56,12 +58,22 @@ fn a_checkpoint_that_is_overwritten_in_place() {
 
 #[test]
 fn a_checkpoint_that_is_replaced_by_a_rename() {
+    replace_by_renames(|_| ());
+}
+
+#[test]
+fn an_open_checkpoint_that_is_replaced_by_a_rename() {
+    replace_by_renames(|path| File::open(path).unwrap());
+}
+
+/// The reader keeps what `hold` makes of the old file until it has loaded the new one.
+fn replace_by_renames<T>(hold: impl Fn(PathBuf) -> T) {
     let size = |step: u64| [SMALL, SMALL, LARGE, LARGE, 10][step as usize];
     let prepare = |site: &Site| site.put("run/model.bin", &bytes(0, size(0)));
     on_two_nodes(caching_client(), prepare, |_, writer, reader| {
         for step in 1..5 {
             load_until_cached(reader, "run/model.bin", step - 1, size(step - 1));
-            let _still_open = (step % 2 == 0).then(|| File::open(reader.path("run/model.bin")).unwrap());
+            let _held = hold(reader.path("run/model.bin"));
             fs::write(writer.path("run/model.tmp"), bytes(step, size(step))).unwrap();
             fs::rename(writer.path("run/model.tmp"), writer.path("run/model.bin")).unwrap();
             reader.check("run/model.bin", step, size(step));
