@@ -191,10 +191,14 @@ impl StartUp {
 
     fn open_ahead(&self, key: Key, actor: &Actor, file: FileId) -> Result<()> {
         let Some(_turn) = self.asking.try_turn(key) else { return Ok(()) };
-        if self.store.get(file).is_none() || !self.names.read().is_expected_to_stay(file) {
+        if self.store.get(file).is_none() {
             return Ok(());
         }
         let checked = self.files.check(actor, file, None)?;
+        // Only the check has given the attributes that tell.
+        if !self.names.read().is_expected_to_stay(file) {
+            return Ok(());
+        }
         match &checked.content {
             Some(content) if !content.is_whole() => self.kept_open.keep(actor, &checked),
             Some(content) if content.disk.is_due_for_check_at_open() => content.disk.check(),
