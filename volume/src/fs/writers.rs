@@ -122,7 +122,7 @@ impl Writers {
                 && !self.small_kinds.contains_key(&self.kind_of(file)));
         let can_be_reopened =
             self.client.users().is_own(&opener.user) && attr.mode & 0o600 == 0o600 && attr.nlink > 0;
-        if opener.flags.contains(OFlags::RDWR) && !self.posix.flushes_by_file() {
+        if gains && !self.posix.flushes_by_file() {
             // A new file's stamps are all the same on any source. Those of its directory tell more.
             let dir = self.names.read().parent(file);
             let _ = dir.map(|dir| self.locator.stat(&opener.actor(), dir, Freshness::AsShown));
