@@ -94,7 +94,7 @@ class Watcher:
         self._share_counted = share_of_batch
 
     def _go_on(self, fetcher: Any, batch: Any, loaded: int) -> None:
-        """Starts a shadow if one is due, and then the clocks. `loaded` counts the samples that are done."""
+        """Starts a shadow if one is due, and times the rest of the batch, past its `loaded` samples."""
         window, now = self._window, time.monotonic()
         if not self._shadow and (
             window.blocked >= MIN_BLOCKED_SECONDS or now > window.began + MAX_WINDOW_SECONDS

@@ -195,7 +195,7 @@ impl StartUp {
             return Ok(());
         }
         let checked = self.files.check(actor, file, None)?;
-        // Only the check has given the attributes that tell.
+        // This must follow the check, since a new mount has no attributes of the file before it.
         if !self.names.read().is_expected_to_stay(file) {
             return Ok(());
         }

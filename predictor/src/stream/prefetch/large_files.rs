@@ -35,7 +35,8 @@ const PAID_TO_TRUST: u32 = 3;
 /// A purchase counts as paid at once if its misses took this share of the time since the first. That is because a
 /// mapping shows what it has read only when it is closed, which may be several files later.
 const BURST_SHARE: f64 = 0.25;
-/// A file that was bought on trust may be a model that lies among the shards. A load does not open it so many times more.
+/// A file that was bought on trust counts as a shard after so many more opens. It may be a model, which a load opens
+/// only once or twice.
 const OPENS_TO_VOUCH: u32 = 3;
 /// The shares of a stream's disk that the files in use may take. A file that has paid its rent comes first.
 const ROOM_FOR_RENT: f64 = 0.75;
