@@ -52,6 +52,19 @@ fn a_sample_may_have_several_files() {
 }
 
 #[test]
+fn samples_that_were_planned_before_their_companion_was_known_get_it_too() {
+    let mut mount = Mount::new(400, 400);
+    let images: Vec<_> = (0..2000).map(|i| mount.create(&format!("set/img/{i:05}.jpg"))).collect();
+    let masks: Vec<_> = (0..2000).map(|i| mount.create(&format!("set/ann/{i:05}_mask.png"))).collect();
+    let order = Random(1).shuffled(&images);
+    tell(&mut mount, 0, 1, &order, Some(Ending::Complete));
+    let mask = |image: FileId| masks[images.binary_search(&image).unwrap()];
+    let opens: Vec<_> = order.iter().flat_map(|&image| [(7, image), (7, mask(image))]).collect();
+    let counts = mount.read(&opens);
+    assert_misses(&mount, counts, 20);
+}
+
+#[test]
 fn files_that_are_opened_again_and_again_count_once() {
     let (mut mount, files) = site();
     let order: Vec<_> = (0..15).flat_map(|round| Random(round).shuffled(&files[..200])).collect();

@@ -38,6 +38,7 @@ struct Claim {
 #[derive(Default)]
 pub struct Companions {
     habits: Vec<Habit>,
+    has_new_habit: bool,
     claimed: HashMap<FileId, Claim>,
     claims_made: u64,
     /// The oldest first. It still holds those that were opened since.
@@ -62,6 +63,11 @@ impl Companions {
         self.habits.iter().filter(|habit| habit.is_trusted).count() as u32
     }
 
+    /// Whether a rule has come to be trusted since the last call. Samples that were claimed before lack its files.
+    pub fn take_new_habit(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_habit)
+    }
+
     pub fn sample_opened(&mut self) {
         self.habits.retain_mut(|habit| {
             habit.credit -= 1;
@@ -73,7 +79,9 @@ impl Companions {
     pub fn recognise(&mut self, tree: &Tree, sample: FileId, file: FileId, is_listed: bool) -> bool {
         let Some(rule) = CompanionRule::between(tree, sample, file) else { return false };
         if let Some(habit) = self.habits.iter_mut().find(|habit| habit.rule == rule) {
-            (habit.credit, habit.is_trusted) = ((habit.credit + CREDIT_EARNED).min(MAX_CREDIT), true);
+            self.has_new_habit |= !habit.is_trusted;
+            habit.is_trusted = true;
+            habit.credit = (habit.credit + CREDIT_EARNED).min(MAX_CREDIT);
             return true;
         }
         if self.habits.len() < MAX_RULES {

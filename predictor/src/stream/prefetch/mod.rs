@@ -180,8 +180,9 @@ impl Prefetcher {
             // A check that is made too early has run out when its file is opened.
             ((self.pace.rate * ttl_seconds(world) / 4.0) as u32).max(16).min(self.room.lookahead)
         });
-        if ordered_claims(known) > self.room.claims + self.room.claims / 8 {
-            // Its share has shrunk. What it needs soonest is claimed again at once.
+        let has_share_shrunk = ordered_claims(known) > self.room.claims + self.room.claims / 8;
+        if self.companions.take_new_habit() || has_share_shrunk {
+            // What it needs soonest is claimed again at once.
             known.passes.release_all(&mut world.store);
             known.scouted.release_files(&mut world.store);
         }
