@@ -56,6 +56,7 @@ fn samples_that_were_planned_before_their_companion_was_known_get_it_too() {
     let mut mount = Mount::new(400, 400);
     let images: Vec<_> = (0..2000).map(|i| mount.create(&format!("set/img/{i:05}.jpg"))).collect();
     let masks: Vec<_> = (0..2000).map(|i| mount.create(&format!("set/ann/{i:05}_mask.png"))).collect();
+    mount.walk("set/img");
     let order = Random(1).shuffled(&images);
     tell(&mut mount, 0, 1, &order, Some(Ending::Complete));
     let mask = |image: FileId| masks[images.binary_search(&image).unwrap()];
