@@ -122,18 +122,23 @@ impl Writers {
                 && !self.small_kinds.contains_key(&self.kind_of(file)));
         let can_be_reopened =
             self.client.users().is_own(&opener.user) && attr.mode & 0o600 == 0o600 && attr.nlink > 0;
-        if gains && !self.posix.flushes_by_file() {
-            // A new file's stamps are all the same on any source. Those of its directory tell more.
-            let dir = self.names.read().parent(file);
-            let _ = dir.map(|dir| self.locator.stat(&opener.actor(), dir, Freshness::AsShown));
+        let needs_server = self.client.throttle().is_limited() || opener.flags.contains(OFlags::DIRECT);
+        if !gains || !can_be_reopened || needs_server {
+            return None;
         }
-        let is_safe = self.posix.flushes_by_file()
-            && !self.client.throttle().is_limited()
-            && !opener.flags.contains(OFlags::DIRECT);
-        if !gains || !can_be_reopened || !is_safe || self.coherence.has_other_views(file, attr.ino) {
+        if !self.flushes_by_file(file, opener) || self.coherence.has_other_views(file, attr.ino) {
             return None;
         }
         Backing::open(kernel, &source.fd)
+    }
+
+    fn flushes_by_file(&self, file: FileId, opener: &Opener) -> bool {
+        let dir = self.names.read().parent(file);
+        if let Some(dir) = dir.filter(|_| !self.posix.flushes_by_file()) {
+            // A new file's stamps are all the same on any source. Those of its directory tell more.
+            let _ = self.locator.stat(&opener.actor(), dir, Freshness::AsShown);
+        }
+        self.posix.flushes_by_file()
     }
 
     fn kind_of(&self, file: FileId) -> u64 {
