@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from .epoch import Epoch
+from .keys import load, takes_whole_batch
 from .threads import use_one_thread
 from .workers import Watcher
 
@@ -77,8 +78,7 @@ def _attach_to_fetches(fetcher_type: Any, is_iterable: bool) -> None:
 
 def _loads_one_by_one(fetcher: Any, batch: Any) -> bool:
     """PyTorch then goes through a batch's indices itself, so no code of the job's is given their list."""
-    takes_whole_batch = not fetcher.auto_collation or getattr(fetcher.dataset, "__getitems__", None)
-    return type(batch) is list and not takes_whole_batch
+    return type(batch) is list and not takes_whole_batch(fetcher.dataset, fetcher.auto_collation)
 
 
 def _watched_keys(watcher: Watcher, fetcher: Any, batch: list[Any]) -> Iterator[Any]:
@@ -195,11 +195,7 @@ class Loader:
         self._splits_keys = False
 
     def fetch(self, key: Any) -> Any:
-        """What the collate function would be given for a batch of this key alone."""
-        if not self._iterator._auto_collation:
-            return self._dataset[key]
-        fetch_all = getattr(self._dataset, "__getitems__", None)
-        return fetch_all([key]) if fetch_all else [self._dataset[key]]
+        return load(self._dataset, self._iterator._auto_collation, key)
 
     def collate(self, samples: Any) -> None:
         self._iterator._collate_fn(samples)

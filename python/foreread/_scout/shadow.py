@@ -16,6 +16,7 @@ from .batches import Batches
 from .channel import Channel, Ending, Read
 from .dry_run import Caution, DryRun, Reach
 from .forks import expect_progress, expect_wait
+from .keys import load
 from .memory import Memory
 from .paths import Place
 from .progress import Progress, Stage
@@ -108,5 +109,5 @@ class Shadow:
 
 
 def _load(fetcher: Any, key: Any, samples: list[Any]) -> None:
-    fetch_all = fetcher.auto_collation and getattr(fetcher.dataset, "__getitems__", None)
-    samples += fetch_all([key]) if fetch_all else [fetcher.dataset[key]]
+    loaded = load(fetcher.dataset, fetcher.auto_collation, key)
+    samples += loaded if fetcher.auto_collation else [loaded]

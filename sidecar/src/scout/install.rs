@@ -36,6 +36,7 @@ const MODULES: &[Module] = &sources![
     "epoch.py",
     "file_types.py",
     "forks.py",
+    "keys.py",
     "loaders.py",
     "memory.py",
     "native.py",
