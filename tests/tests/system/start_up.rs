@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, symlink};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use foreread_tests::{Behaviour, LARGE, Mount, Site, names};
+use foreread_tests::{Behaviour, LARGE, Mount, Site, eventually, names};
 
 const PACKAGES: usize = 8;
 const MODULES: usize = 6;
@@ -15,13 +15,17 @@ fn module(package: usize, module: usize) -> PathBuf {
     format!("env/package{package}/module{module}.py").into()
 }
 
-/// As an interpreter imports: on a new thread, which lists each package and reads its modules.
 fn import(mount: &Mount) -> Vec<Vec<u8>> {
+    import_first(PACKAGES, mount)
+}
+
+/// As an interpreter imports: on a new thread, which lists each package and reads its modules.
+fn import_first(packages: usize, mount: &Mount) -> Vec<Vec<u8>> {
     let read_package = |package| {
         assert_eq!(names(mount.path(format!("env/package{package}"))).len(), MODULES);
         (0..MODULES).map(move |number| mount.read(module(package, number)))
     };
-    std::thread::scope(|scope| scope.spawn(|| (0..PACKAGES).flat_map(read_package).collect()).join().unwrap())
+    std::thread::scope(|scope| scope.spawn(|| (0..packages).flat_map(read_package).collect()).join().unwrap())
 }
 
 #[test]
@@ -41,6 +45,25 @@ fn an_edit_between_two_starts_shows_in_the_same_mount_and_in_the_next() {
         }
         mount.unmount();
     }
+}
+
+#[test]
+fn a_new_mount_opens_ahead_of_a_start_that_an_earlier_mount_saw() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(2), ..Behaviour::default() });
+    for package in 0..PACKAGES {
+        (0..MODULES).for_each(|number| site.put(module(package, number), b"source"));
+    }
+    site.outwait(Duration::from_millis(50));
+    let mount = site.mount(&[]);
+    import(&mount);
+    mount.unmount();
+
+    let mount = site.mount(&[]);
+    let before = site.nas().counters().opens;
+    import_first(PACKAGES / 2, &mount);
+    let opens = || (site.nas().counters().opens - before) as usize;
+    eventually("the other half is opened too", || opens() >= PACKAGES * MODULES);
+    mount.unmount();
 }
 
 /// As an interpreter looks for a compiled module before it reads each package. Returns those that it found.
