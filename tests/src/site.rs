@@ -17,6 +17,7 @@ use crate::{bytes, foreread};
 const NFS_LAG: Duration = Duration::from_millis(1200);
 /// How old a file's times must be before the mount passes it through, and a margin.
 const AT_REST: Duration = Duration::from_millis(2200);
+const OTHER_MOUNT: &str = "TEST_NFS_OTHER_MOUNT";
 /// How long the kernel may still take a name for a directory after that was removed elsewhere.
 pub const DIRECTORY_NAME: Duration = Duration::from_millis(100);
 
@@ -121,17 +122,21 @@ impl Site {
         Some(site)
     }
 
-    /// Two nodes, each with its own client of one NAS. They are real NFS clients where `$TEST_NFS_OTHER_MOUNT` is a
-    /// second mount of the export, and otherwise slow file systems that behave as `client`.
-    pub fn two_nodes(client: &Behaviour) -> (Site, Site) {
-        let Some((site, mount)) = Site::nfs().zip(env::var_os("TEST_NFS_OTHER_MOUNT")) else {
-            let site = Site::slow(client.clone());
-            let other = site.neighbour().with_own_client(client.clone());
-            return (site, other);
+    /// One of two nodes, each with its own client of one NAS. They are real NFS clients where
+    /// `$TEST_NFS_OTHER_MOUNT` is a second mount of the export, and otherwise slow file systems that behave as `client`.
+    pub fn first_node(client: &Behaviour) -> Site {
+        let on_nfs = env::var_os(OTHER_MOUNT).and_then(|_| Site::nfs());
+        on_nfs.unwrap_or_else(|| Site::slow(client.clone()))
+    }
+
+    /// The other node of a [`Site::first_node`].
+    pub fn second_node(&self, client: &Behaviour) -> Site {
+        let mut other = self.neighbour();
+        let Some(mount) = env::var_os(OTHER_MOUNT).filter(|_| self.export.is_some()) else {
+            return other.with_own_client(client.clone());
         };
-        let mut other = site.neighbour();
-        other.source = Path::new(&mount).join(site.backing.file_name().unwrap());
-        (site, other)
+        other.source = Path::new(&mount).join(self.backing.file_name().unwrap());
+        other
     }
 
     /// Another node: the same source, with a mount point and a cache of its own.

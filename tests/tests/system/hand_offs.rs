@@ -19,10 +19,8 @@ fn caching_client() -> Behaviour {
 
 /// Gives `job` a writer's mount and a reader's, each on a client of its own. What `prepare` makes is at rest by then.
 fn on_two_nodes(client: Behaviour, prepare: impl Fn(&Site), job: impl Fn(&Site, &Mount, &Mount)) {
-    for passthrough in [true, false] {
-        println!("passthrough allowed: {passthrough}");
-        let (mut site, mut other) = Site::two_nodes(&client);
-        (site.passthrough, other.passthrough) = (passthrough, passthrough);
+    for site in both_ways(|| Site::first_node(&client)) {
+        let other = site.second_node(&client);
         prepare(&site);
         site.outwait(Duration::from_millis(20));
         job(&site, &other.mount(&[]), &site.mount(&[]));
