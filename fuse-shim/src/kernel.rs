@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IoSlice, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -46,10 +46,18 @@ pub struct Kernel {
     pub(crate) drain: Drain,
 }
 
-fn message(code: i32, request: u64, body: &[&[u8]]) -> Vec<u8> {
+/// Whether a notice about an inode's pages may have to wait for a request's answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readers {
+    /// A read in flight keeps its pages locked.
+    Possible,
+    /// No handle can be reading the inode, so the calling thread sends the notice itself.
+    None,
+}
+
+fn header(code: i32, request: u64, body: &[&[u8]]) -> Vec<u8> {
     let len = 16 + body.iter().map(|part| part.len() as u32).sum::<u32>();
-    let header: [&[u8]; 3] = [&len.to_ne_bytes(), &code.to_ne_bytes(), &request.to_ne_bytes()];
-    [&header, body].concat().concat()
+    [&len.to_ne_bytes()[..], &code.to_ne_bytes(), &request.to_ne_bytes()].concat()
 }
 
 /// A request for fuser that does not come from the kernel.
@@ -163,7 +171,9 @@ impl Kernel {
     }
 
     fn send(&self, code: i32, request: u64, body: &[&[u8]]) -> rustix::io::Result<()> {
-        self.write(&message(code, request, body))
+        let header = header(code, request, body);
+        let parts: Vec<IoSlice> = [&[&header[..]], body].concat().into_iter().map(IoSlice::new).collect();
+        rustix::io::writev(&self.device, &parts).map(drop)
     }
 
     pub(crate) fn write(&self, message: &[u8]) -> rustix::io::Result<()> {
@@ -173,8 +183,15 @@ impl Kernel {
     /// Sends a notice that needs a lock which an unanswered request may hold.
     fn send_blocking(&self, code: i32, body: &[&[u8]]) {
         match &self.notices {
-            Some(notices) => notices.send(message(code, 0, body)),
+            Some(notices) => notices.send([&[&header(code, 0, body)[..]], body].concat().concat()),
             None => _ = self.send(code, 0, body),
+        }
+    }
+
+    fn send_about_pages(&self, code: i32, body: &[&[u8]], readers: Readers) {
+        match readers {
+            Readers::Possible => self.send_blocking(code, body),
+            Readers::None => _ = self.send(code, 0, body),
         }
     }
 
@@ -218,17 +235,15 @@ impl Kernel {
     }
 
     /// Also drops the inode's pages. It first writes those that are dirty, and waits for reads in flight.
-    pub fn forget_pages(&self, ino: Ino) {
-        self.send_blocking(NOTIFY_INVAL_INODE, &[&ino.to_ne_bytes(), &[0; 16]]);
+    pub fn forget_pages(&self, ino: Ino, readers: Readers) {
+        self.send_about_pages(NOTIFY_INVAL_INODE, &[&ino.to_ne_bytes(), &[0; 16]], readers);
     }
 
     /// Puts bytes in the inode's page cache. It waits for reads of those pages that are in flight.
-    pub fn store_pages(&self, ino: Ino, offset: u64, bytes: &[u8]) {
+    pub fn store_pages(&self, ino: Ino, offset: u64, bytes: &[u8], readers: Readers) {
         let len = bytes.len() as u32;
-        self.send_blocking(
-            NOTIFY_STORE,
-            &[&ino.to_ne_bytes(), &offset.to_ne_bytes(), &len.to_ne_bytes(), &[0; 4], bytes],
-        );
+        let body = [&ino.to_ne_bytes()[..], &offset.to_ne_bytes(), &len.to_ne_bytes(), &[0; 4], bytes];
+        self.send_about_pages(NOTIFY_STORE, &body, readers);
     }
 
     /// Makes the kernel look the name up again. It takes the directory's lock, so an operation must never

@@ -60,7 +60,7 @@ fn fetched(status: &Status) -> String {
     format!("{} fetched from the source", format_size(status.totals.unwrap_or_default().source_bytes_fetched))
 }
 
-/// With passthrough, the mount does not see how much of a file is read.
+/// The mount does not see how much is read of a file that is passed through or preloaded.
 fn used(status: &Status, usage: &Usage) -> String {
     // Nor does it see the reads of records that it has put in the kernel's page cache.
     if reads_records(status, usage) {

@@ -23,6 +23,7 @@ mod notices;
 mod one_file;
 mod planned;
 mod prefetch;
+mod preloaded;
 mod ranges;
 mod remount;
 mod removal;

@@ -102,8 +102,9 @@ impl Opens {
     /// It never waits.
     pub fn close(&self, id: HandleId) {
         let Ok(handle) = self.handles.get(id) else { return };
-        if handle.writes() {
-            self.writers.note_unseen_writes(&handle);
+        match handle.writes() {
+            true => self.writers.note_unseen_writes(&handle),
+            false => self.readers.coherence.pages.unload(&handle.inode),
         }
         let Some((handle, is_last)) = self.handles.detach(id) else { return };
         self.descriptors.close(&handle);

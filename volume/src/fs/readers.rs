@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use bytes::Bytes;
 use foreread_fuse_shim::{Call, Errno, Error, Ino, Kernel, Result};
 use foreread_predictor::{Event, FileId, Reader, Served};
 use foreread_proto::trace::Record;
@@ -21,6 +22,9 @@ use crate::namespace::{Namespace, id_of};
 use crate::source::{Actor, Client};
 use crate::start_up::StartUp;
 use crate::store::{Content, Store};
+
+/// For a larger file, the extra copy through the page cache costs more than the two requests that it saves.
+const MAX_PRELOADED: u64 = 128 << 10;
 
 pub struct Readers {
     pub names: Arc<Namespace>,
@@ -92,7 +96,7 @@ impl Readers {
     fn checked_ahead(&self, actor: &Actor, file: FileId) -> Option<Checked> {
         let checked = self.files.trusted_for_reader(actor, file)?;
         let content = checked.content.as_ref()?;
-        let is_on_its_way = content.is_small() && self.ranges.is_fetching(content);
+        let is_on_its_way = content.is_small() && !content.is_whole() && self.ranges.is_fetching(content);
         if is_on_its_way { Some(checked) } else { self.kept_open.with_descriptor(actor, checked) }
     }
 
@@ -135,6 +139,10 @@ impl Readers {
             (Some(content), None) => self.pass_through(call, &opener, content)?,
             _ => None,
         };
+        let preload = match (&content, &open, &backing) {
+            (Some(content), None, None) => self.bytes_to_preload(call, &opener, content)?,
+            _ => None,
+        };
         let is_unchanged = || self.names.still_holds(id_of(ino), &stamp);
         let offer = Offer { content: content.clone(), backing };
         let handle = self.handles.attach(ino, opener, attr, offer, is_last_try, is_unchanged)?;
@@ -148,6 +156,9 @@ impl Readers {
         }
         if !inode.reads_version_of(&attr) || self.names.read().ino(inode.file) != ino {
             self.coherence.notices.forget_attrs(ino);
+        }
+        if let Some((content, bytes)) = content.as_ref().zip(preload) {
+            self.coherence.pages.preload(&handle, content, &bytes);
         }
         if let Some(content) = &content {
             self.access_times.note_use(&actor, content, &attr);
@@ -180,6 +191,25 @@ impl Readers {
         Ok(copy.filter(|_| content.disk.is_checked()).and_then(|copy| Backing::open(kernel, copy)))
     }
 
+    /// Only a trusted file gains by it: of any other, the kernel asks for the attributes at each read.
+    fn bytes_to_preload(&self, call: &Call, opener: &Opener, content: &Content) -> Result<Option<Bytes>> {
+        let suits_page_cache = (1..=MAX_PRELOADED).contains(&content.size)
+            && content.is_whole()
+            && !content.is_mapped()
+            && !opener.flags.contains(OFlags::DIRECT);
+        let is_trusted_to_stay = || {
+            let names = self.names.read();
+            names.trusted_attr(content.file).is_some() && names.is_expected_to_stay(content.file)
+        };
+        if !suits_page_cache || !is_trusted_to_stay() {
+            return Ok(None);
+        }
+        if content.disk.bytes() > 0 {
+            self.store.directory().may_read(call)?;
+        }
+        Ok(self.ranges.read_held(content, 0..content.size))
+    }
+
     fn served(&self, file: FileId) -> Served {
         match self.store.get(file) {
             Some(content) if content.is_whole() => Served::Hit,
@@ -204,7 +234,8 @@ impl Readers {
         let (inode, file, usage) = (&handle.inode, handle.inode.file, handle.usage());
         self.read_ahead.settle(file, &handle.streams, true);
         if let Some(reader) = handle.reader {
-            let bytes_read = inode.backing_id().is_none().then_some(usage.bytes_read);
+            let are_reads_seen = inode.backing_id().is_none() && !handle.is_preloaded();
+            let bytes_read = are_reads_seen.then_some(usage.bytes_read);
             self.counters.stalled.add_time(usage.waited);
             self.events.tell(Event::Close { file, reader, waited: usage.waited, bytes_read });
             if usage.skips > 0 {

@@ -23,19 +23,21 @@ impl Routes {
     /// The answer to the handle's open.
     pub fn opened(&self, handle: &Handle) -> Opened {
         self.sweep.start();
+        handle.inode.await_end_of_sole_use();
         let has_record_locks =
             self.locks.any(&handle.inode, |file| matches!(file.owner, LockOwner::Record(_)));
         Opened { route: self.route(handle), reports_closes: handle.writes() || has_record_locks }
     }
 
-    /// Direct I/O is faster than the page cache, and holds no second copy. But a mapping of a direct handle begins by
+    /// Direct I/O is faster than reads that fill the page cache, and holds no second copy. But a mapping of a direct handle begins by
     /// dropping the pages of all other mappings, and before Linux 6.6 cannot be shared. It also cuts a large write where the
     /// caller's buffer crosses a page, and a source that writes through then takes two round trips for each piece.
     fn route(&self, handle: &Handle) -> Route {
         if let Some(id) = handle.inode.backing_id() {
             return Route::Passthrough(id);
         }
-        let keeps_pages = handle.inode.content().is_some_and(|content| content.is_mapped());
+        let keeps_pages =
+            handle.is_preloaded() || handle.inode.content().is_some_and(|content| content.is_mapped());
         let only_writes = handle.flags & (OFlags::ACCMODE | OFlags::APPEND) == OFlags::WRONLY;
         if self.kernel.maps_direct_handles() && !keeps_pages && !only_writes {
             return Route::Direct;

@@ -3,10 +3,10 @@
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use foreread_fuse_shim::{Attr, BackingId, Ino, Kernel};
+use foreread_fuse_shim::{Attr, BackingId, HandleId, Ino, Kernel};
 use foreread_predictor::FileId;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use smallvec::SmallVec;
@@ -53,6 +53,10 @@ pub struct Inode {
     is_mapped: AtomicBool,
     /// The version at which the kernel's pages were last dropped. It is held while they are dropped or added to.
     pages: RwLock<Option<Version>>,
+    /// The handle at whose open the kernel was given the whole file.
+    preloaded_for: OnceLock<HandleId>,
+    /// No further open is answered while it is held.
+    sole_use: Mutex<()>,
 }
 
 struct State {
@@ -106,6 +110,8 @@ impl Inode {
             has_pages: false.into(),
             is_mapped: false.into(),
             pages: RwLock::default(),
+            preloaded_for: OnceLock::new(),
+            sole_use: Mutex::default(),
         }
     }
 
@@ -131,6 +137,20 @@ impl Inode {
 
     pub fn handles(&self) -> SmallVec<[Arc<Handle>; 1]> {
         self.state.lock().handles.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Does the work only if the inode has one handle. No other can begin to read until it is done.
+    pub fn with_one_handle(&self, work: impl FnOnce()) {
+        let _sole_use = self.sole_use.lock();
+        let is_alone = self.state.lock().handles.len() == 1;
+        if is_alone {
+            work();
+        }
+    }
+
+    /// Call it before an open is answered.
+    pub fn await_end_of_sole_use(&self) {
+        drop(self.sole_use.lock());
     }
 
     pub fn has_writer(&self) -> bool {
@@ -234,6 +254,14 @@ impl Inode {
     pub fn mark_mapped(&self) {
         self.is_mapped.store(true, SeqCst);
         self.note_pages();
+    }
+
+    pub fn preloaded_for(&self) -> Option<HandleId> {
+        self.preloaded_for.get().copied()
+    }
+
+    pub fn mark_preloaded_for(&self, handle: HandleId) {
+        let _ = self.preloaded_for.set(handle);
     }
 
     /// Returns whether it may have had pages, which the caller then drops.
