@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::{HashMap, HashSet};
 
+use super::places::Places;
 use crate::store::{Owner, Store};
 use crate::tree::Tree;
 use crate::{Arrival, Extent, FileId, Read};
@@ -82,6 +83,7 @@ pub struct Feed {
     end: u64,
     /// One past the furthest sample that the job has begun.
     frontier: u64,
+    places: Places,
     /// The job has left all samples below this behind.
     done: u64,
     has_reports: bool,
@@ -219,18 +221,20 @@ impl Feed {
         u64::from(self.spread) + MIN_SLACK
     }
 
-    /// How far from the readers the file is due. `None` if they cannot be opening it now.
-    pub fn distance(&self, file: FileId) -> Option<u64> {
+    /// How far from the readers the file is due, or 0 if it is this thread's next. `None` if they cannot be opening it.
+    pub fn distance(&self, file: FileId, thread: u32) -> Option<u64> {
         let &(sample, _) = self.unopened.get(&file)?.front()?;
-        let distance = sample.abs_diff(self.frontier);
-        (distance <= self.slack()).then_some(distance)
+        let distance = Some(sample.abs_diff(self.frontier)).filter(|&distance| distance <= self.slack())?;
+        Some(if self.places.follows_on(thread, sample) { 0 } else { distance + 1 })
     }
 
     /// Takes an open of the file where it is next due. True if the plan had claimed it.
-    pub fn accept(&mut self, file: FileId, store: &mut Store) -> bool {
+    pub fn accept(&mut self, file: FileId, thread: u32, store: &mut Store) -> bool {
         let Some(&key) = self.unopened.get(&file).and_then(VecDeque::front) else { return false };
         let was_claimed = self.retire(key, store);
-        self.frontier = self.frontier.max(key.0 + 1);
+        if self.places.arrive(thread, key.0, self.frontier) {
+            self.frontier = self.frontier.max(key.0 + 1);
+        }
         if !self.has_reports {
             self.pass(self.frontier.saturating_sub(self.slack()), store);
         }

@@ -5,6 +5,7 @@ mod deal;
 mod feed;
 mod partial;
 mod pass;
+mod places;
 mod sequence;
 mod ties;
 

@@ -1,5 +1,6 @@
 //! Jobs whose scouts say what they will open.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use foreread_predictor::{Ending, Event, FileId, Forecast, Read, UserId};
@@ -63,6 +64,33 @@ fn samples_that_were_planned_before_their_companion_was_known_get_it_too() {
     let opens: Vec<_> = order.iter().flat_map(|&image| [(7, image), (7, mask(image))]).collect();
     let counts = mount.read(&opens);
     assert_misses(&mount, counts, 20);
+}
+
+/// As in a mosaic, whose shadows name the drawn files of each worker.
+#[test]
+fn files_that_workers_draw_are_not_taken_for_later_samples() {
+    const DRAWS: usize = 3;
+    for (batch_size, workers, hides_pids) in [(16, 2, false), (64, 2, false), (32, 6, false), (32, 4, true)] {
+        let mut mount = Mount::new(400, 2000);
+        let files = mount.image_folder("data/train", 10_000, 10);
+        let (order, mut random) = (Random(1).shuffled(&files)[..3000].to_vec(), Random(2));
+        let (mut opens, mut drawn) = (Vec::new(), BTreeMap::<u32, Vec<FileId>>::new());
+        for (thread, file) in (Loader { batch_size, workers, ..Loader::default() }).epoch(&order) {
+            let draws = [(); DRAWS].map(|()| files[random.below(files.len())]);
+            let shown = if hides_pids { 0 } else { thread };
+            opens.extend([file].into_iter().chain(draws).map(|file| (shown, file)));
+            drawn.entry(thread).or_default().extend(draws);
+        }
+        let mut name = |id: u32, files: &[FileId], spread: usize| {
+            let reads = files.iter().copied().map(Read::whole).collect();
+            let forecast = Box::new(Forecast { reads, spread: spread as u32, ..Forecast::new(id.into()) });
+            mount.tell(Event::Forecast { user: UserId(0), forecast });
+        };
+        name(1, &order, 2 * workers * batch_size);
+        drawn.iter().for_each(|(&thread, files)| name(thread, files, DRAWS * batch_size));
+        let counts = mount.read(&opens);
+        assert_misses(&mount, counts, 240);
+    }
 }
 
 #[test]

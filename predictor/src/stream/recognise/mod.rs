@@ -175,7 +175,7 @@ impl Recogniser {
     pub fn open(&mut self, world: &mut World, open: &Open) -> bool {
         self.dataset.widen(world, open.file);
         let mut verdict = self.passes.open(open, self.journal.tick(), &mut world.store);
-        match self.explain_by_scout(world, open.file, self.samples()) {
+        match self.explain_by_scout(world, open, self.samples()) {
             Some(claimed) if self.scouted.is_believed => {
                 (verdict.owned, verdict.foreseen) = (true, verdict.foreseen || claimed);
             }
@@ -262,16 +262,16 @@ impl Recogniser {
             self.lock_on(world.now, self.samples(), false);
         }
         let early = self.journal.since(unexplained_from).filter(|seen| !seen.owned);
-        for (file, tick) in early.map(|seen| (seen.open.file, seen.tick)).collect::<Vec<_>>() {
-            if self.explain_by_scout(world, file, tick).is_some() {
+        for (open, tick) in early.map(|seen| (seen.open, seen.tick)).collect::<Vec<_>>() {
+            if self.explain_by_scout(world, &open, tick).is_some() {
                 self.journal.own(tick);
             }
         }
     }
 
     /// Whether the file was claimed, if a scout expects it.
-    fn explain_by_scout(&mut self, world: &mut World, file: FileId, tick: Tick) -> Option<bool> {
-        let explained = self.scouted.explain(world, file, tick, self.journal.epoch.opens())?;
+    fn explain_by_scout(&mut self, world: &mut World, open: &Open, tick: Tick) -> Option<bool> {
+        let explained = self.scouted.explain(world, open, tick, self.journal.epoch.opens())?;
         if self.scouted.is_believed {
             if explained.begins_epoch {
                 self.begin_epoch(world, tick);

@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::Ended;
 use super::records::Records;
 use crate::store::{Owner, Store};
+use crate::stream::Open;
 use crate::stream::journal::{Journal, Tick};
 use crate::track::{Feed, Passed};
 use crate::words::{counted, files};
@@ -195,16 +196,17 @@ impl Scouted {
     }
 
     /// Gives an open to the loader that is nearest to it. Returns that, and whether the file was claimed.
-    fn accept(&mut self, file: FileId, now: Time, store: &mut Store) -> Option<(usize, bool)> {
+    fn accept(&mut self, open: &Open, now: Time, store: &mut Store) -> Option<(usize, bool)> {
         let distances = self.loaders.iter().enumerate().rev();
-        let distances = distances.filter_map(|(i, loader)| Some((i, loader.feed.distance(file)?)));
+        let distances =
+            distances.filter_map(|(i, loader)| Some((i, loader.feed.distance(open.file, open.thread)?)));
         let (i, _) = distances.min_by_key(|&(_, distance)| distance)?;
         self.loaders[i].last_active = now;
         self.trust = (self.trust + TRUST_EARNED).min(MAX_TRUST);
         if self.trust == MAX_TRUST {
             (self.is_believed, self.trouble) = (true, None);
         }
-        Some((i, self.loaders[i].feed.accept(file, store)))
+        Some((i, self.loaders[i].feed.accept(open.file, open.thread, store)))
     }
 
     /// Those that may plan, and each one's part of `total` files ahead.
@@ -360,8 +362,8 @@ impl Scouted {
     }
 
     /// Offers the loaders the open at `tick`, in an epoch that has had `opens` so far.
-    pub fn explain(&mut self, world: &mut World, file: FileId, tick: Tick, opens: u64) -> Option<Explained> {
-        let (i, claimed) = self.accept(file, world.now, &mut world.store)?;
+    pub fn explain(&mut self, world: &mut World, open: &Open, tick: Tick, opens: u64) -> Option<Explained> {
+        let (i, claimed) = self.accept(open, world.now, &mut world.store)?;
         let loader = &mut self.loaders[i];
         loader.unexplained_from = loader.unexplained_from.max(tick + 1);
         if loader.feed.has_ranges() {
