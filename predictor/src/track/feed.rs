@@ -21,6 +21,8 @@ const MAX_ENTRIES: usize = 1 << 16;
 const MAX_SAMPLE: u64 = 1 << 62;
 /// Beyond the spread: room for samples that open no file after all.
 const MIN_SLACK: u64 = 16;
+/// An open is far ahead if it passes over this many reads. Chance makes few shorter steps, and they do no harm.
+const FAR_READS: usize = 16;
 /// A range is compared with this many of its sample's latest, since a scout names it again in each wave.
 const REPEAT_REACH: usize = 64;
 /// An urgent range up to this long is taken for a part of an index.
@@ -81,7 +83,7 @@ pub struct Feed {
     ranged: HashSet<FileId>,
     /// One past the furthest sample that was named.
     end: u64,
-    /// One past the furthest sample that the job has begun.
+    /// One past the furthest sample that the job is known to have begun.
     frontier: u64,
     places: Places,
     /// The job has left all samples below this behind.
@@ -221,18 +223,20 @@ impl Feed {
         u64::from(self.spread) + MIN_SLACK
     }
 
-    /// How far from the readers the file is due, or 0 if it is this thread's next. `None` if they cannot be opening it.
+    /// 0 if the file is this thread's next, and more the further it is from the readers. `None` if they cannot be opening it.
     pub fn distance(&self, file: FileId, thread: u32) -> Option<u64> {
         let &(sample, _) = self.unopened.get(&file)?.front()?;
         let distance = Some(sample.abs_diff(self.frontier)).filter(|&distance| distance <= self.slack())?;
-        Some(if self.places.follows_on(thread, sample) { 0 } else { distance + 1 })
+        let follows_on = self.places.is_at(thread, sample) || self.places.is_next(thread, sample);
+        Some(if follows_on { 0 } else { distance + 1 })
     }
 
     /// Takes an open of the file where it is next due. True if the plan had claimed it.
     pub fn accept(&mut self, file: FileId, thread: u32, store: &mut Store) -> bool {
         let Some(&key) = self.unopened.get(&file).and_then(VecDeque::front) else { return false };
         let was_claimed = self.retire(key, store);
-        if self.places.arrive(thread, key.0, self.frontier) {
+        let mut passed_over = self.entries.range((self.frontier.min(key.0), 0)..(key.0, 0));
+        if self.places.arrive(thread, key.0, passed_over.nth(FAR_READS).is_some()) {
             self.frontier = self.frontier.max(key.0 + 1);
         }
         if !self.has_reports {

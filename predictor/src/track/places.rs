@@ -10,9 +10,7 @@ use hashbrown::HashMap;
 const MAX_THREADS: usize = 1024;
 /// Threads whose pids are hidden all look like thread 0, so this many of its samples are kept.
 const HIDDEN_PLACES: usize = 128;
-/// Chance makes few steps this short, and they do no harm.
-const SHORT_STEP: u64 = 16;
-/// So many long steps in a row are no chance, as when a run of samples opens no file.
+/// So many opens far ahead in a row are no chance, as when the job has skipped some samples.
 const LEAPS_TO_BELIEVE: u32 = 8;
 
 #[derive(Default)]
@@ -23,15 +21,17 @@ pub struct Places {
 }
 
 impl Places {
-    /// Whether the sample is the thread's present one or its next.
-    pub fn follows_on(&self, thread: u32, sample: u64) -> bool {
-        let mut places = self.latest.get(&thread).into_iter().flatten();
-        places.any(|&place| (place..=place + 1).contains(&sample))
+    pub fn is_at(&self, thread: u32, sample: u64) -> bool {
+        self.latest.get(&thread).is_some_and(|places| places.contains(&sample))
+    }
+
+    pub fn is_next(&self, thread: u32, sample: u64) -> bool {
+        sample.checked_sub(1).is_some_and(|before| self.is_at(thread, before))
     }
 
     /// Takes an open of a sample's file. Returns whether it shows that the job has come that far.
-    pub fn arrive(&mut self, thread: u32, sample: u64, frontier: u64) -> bool {
-        let is_leap = sample > frontier + SHORT_STEP && !self.follows_on(thread, sample);
+    pub fn arrive(&mut self, thread: u32, sample: u64, is_far_ahead: bool) -> bool {
+        let is_leap = is_far_ahead && !self.is_next(thread, sample);
         self.leaps_in_a_row = if is_leap { self.leaps_in_a_row.saturating_add(1) } else { 0 };
         if self.latest.len() >= MAX_THREADS {
             self.latest.clear();

@@ -66,6 +66,22 @@ fn samples_that_were_planned_before_their_companion_was_known_get_it_too() {
     assert_misses(&mount, counts, 20);
 }
 
+/// As when a dataset keeps most of its samples in RAM.
+#[test]
+fn most_samples_may_open_no_file() {
+    let (mut mount, files) = site();
+    let order = Random(1).shuffled(&files);
+    let read = |(i, &file): (u64, _)| Read { sample: Some(20 * i), ..Read::whole(file) };
+    let reads = (0..).zip(&order).map(read).collect();
+    let forecast = Box::new(Forecast { reads, spread: 128, ..Forecast::new(1) });
+    mount.tell(Event::Forecast { user: UserId(0), forecast });
+    mount.pace = Duration::from_millis(20);
+    let opens: Vec<_> = order[..500].iter().map(|&file| (7, file)).collect();
+    let counts = mount.read(&opens);
+    assert_misses(&mount, counts, 10);
+    assert_says(&mount, "order from the scout");
+}
+
 /// As in a mosaic, whose shadows name the drawn files of each worker.
 #[test]
 fn files_that_workers_draw_are_not_taken_for_later_samples() {
