@@ -185,6 +185,7 @@ impl Prefetcher {
             // What it needs soonest is claimed again at once.
             known.passes.release_all(&mut world.store);
             known.scouted.release_files(&mut world.store);
+            self.companions.release_all(&mut world.store);
         }
         let horizon = self.room.lookahead.saturating_mul(2).saturating_add(REVIEW_OPENS as u32);
         known.look_ahead(horizon, &mut world.store);
