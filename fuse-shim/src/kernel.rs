@@ -25,6 +25,10 @@ const NOTIFY_INVAL_ENTRY: i32 = 3;
 const NOTIFY_STORE: i32 = 4;
 const NOTIFY_RESEND: i32 = 7;
 const EXPIRE_ONLY: u32 = 1;
+/// An offset and a length of 0.
+const ALL_PAGES: [u8; 16] = [0; 16];
+/// An older Linux leaves its own old memory in the rest of a page that is stored in part, where a mapping can read it.
+const CLEARS_STORED_PAGES: [u32; 2] = [6, 11];
 /// In a request's id, it names that request's interrupt. An answer to that leaves the request as it is.
 pub(crate) const INTERRUPT: u64 = 1;
 /// From this Linux on, such an answer tells whether the request is unanswered, and whether it was interrupted.
@@ -44,20 +48,17 @@ pub struct Kernel {
     notices: Option<Notices>,
     pub(crate) features: InitFlags,
     pub(crate) drain: Drain,
-}
-
-/// Whether a notice about an inode's pages may have to wait for a request's answer.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Readers {
-    /// A read in flight keeps its pages locked.
-    Possible,
-    /// No handle can be reading the inode, so the calling thread sends the notice itself.
-    None,
+    stores_last_pages: bool,
 }
 
 fn header(code: i32, request: u64, body: &[&[u8]]) -> Vec<u8> {
     let len = 16 + body.iter().map(|part| part.len() as u32).sum::<u32>();
     [&len.to_ne_bytes()[..], &code.to_ne_bytes(), &request.to_ne_bytes()].concat()
+}
+
+fn store_header(ino: Ino, offset: u64, bytes: &[u8]) -> Vec<u8> {
+    let len = bytes.len() as u32;
+    [&ino.to_ne_bytes()[..], &offset.to_ne_bytes(), &len.to_ne_bytes(), &[0; 4]].concat()
 }
 
 /// A request for fuser that does not come from the kernel.
@@ -88,7 +89,13 @@ impl Kernel {
     /// Call it before the process opens files whose close could wait.
     pub fn new(Connection { device, features }: Connection) -> Kernel {
         let notices = Notices::start(&device).ok();
-        Kernel { device, notices, features: InitFlags::from_bits_retain(features), drain: Drain::default() }
+        Kernel {
+            device,
+            notices,
+            features: InitFlags::from_bits_retain(features),
+            drain: Drain::default(),
+            stores_last_pages: !is_linux_before(CLEARS_STORED_PAGES),
+        }
     }
 
     /// How many requests may use a local disk without [`crate::Call::may_wait`], and leave a thread for the rest.
@@ -188,13 +195,6 @@ impl Kernel {
         }
     }
 
-    fn send_about_pages(&self, code: i32, body: &[&[u8]], readers: Readers) {
-        match readers {
-            Readers::Possible => self.send_blocking(code, body),
-            Readers::None => _ = self.send(code, 0, body),
-        }
-    }
-
     /// Before Linux 6.9, a request that a dead server had read and the ledger lacks would hang for ever. Its id lies
     /// below that of the first new request.
     pub(crate) fn fail_requests_before(&self, first: u64, recovered: &HashSet<u64>) {
@@ -235,15 +235,31 @@ impl Kernel {
     }
 
     /// Also drops the inode's pages. It first writes those that are dirty, and waits for reads in flight.
-    pub fn forget_pages(&self, ino: Ino, readers: Readers) {
-        self.send_about_pages(NOTIFY_INVAL_INODE, &[&ino.to_ne_bytes(), &[0; 16]], readers);
+    pub fn forget_pages(&self, ino: Ino) {
+        self.send_blocking(NOTIFY_INVAL_INODE, &[&ino.to_ne_bytes(), &ALL_PAGES]);
     }
 
-    /// Puts bytes in the inode's page cache. It waits for reads of those pages that are in flight.
-    pub fn store_pages(&self, ino: Ino, offset: u64, bytes: &[u8], readers: Readers) {
-        let len = bytes.len() as u32;
-        let body = [&ino.to_ne_bytes()[..], &offset.to_ne_bytes(), &len.to_ne_bytes(), &[0; 4], bytes];
-        self.send_about_pages(NOTIFY_STORE, &body, readers);
+    /// Puts bytes in the inode's page cache, from the start of a page. It waits for reads of those pages that are in flight.
+    pub fn store_pages(&self, ino: Ino, offset: u64, bytes: &[u8]) {
+        let part_of_a_page =
+            if self.stores_last_pages { 0 } else { bytes.len() % rustix::param::page_size() };
+        let bytes = &bytes[..bytes.len() - part_of_a_page];
+        self.send_blocking(NOTIFY_STORE, &[&store_header(ino, offset, bytes), bytes]);
+    }
+
+    pub fn offers_preloading(&self) -> bool {
+        self.stores_last_pages
+    }
+
+    /// Puts a whole file in its page cache, and returns whether that worked. It is quicker than `store_pages`, but no
+    /// read of the inode may be in flight.
+    pub fn preload(&self, ino: Ino, bytes: &[u8]) -> bool {
+        self.offers_preloading() && self.send(NOTIFY_STORE, 0, &[&store_header(ino, 0, bytes), bytes]).is_ok()
+    }
+
+    /// As `forget_pages`, on the same terms as `preload`.
+    pub fn unload(&self, ino: Ino) {
+        let _ = self.send(NOTIFY_INVAL_INODE, 0, &[&ino.to_ne_bytes(), &ALL_PAGES]);
     }
 
     /// Makes the kernel look the name up again. It takes the directory's lock, so an operation must never

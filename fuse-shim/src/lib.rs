@@ -29,7 +29,7 @@ use bytes::Bytes;
 pub use rustix::fs::{FileType, SeekFrom, StatVfs};
 pub use rustix::io::Errno;
 
-pub use kernel::{BackingId, Kernel, Readers, is_linux_before};
+pub use kernel::{BackingId, Kernel, is_linux_before};
 pub use latency::latency_metrics;
 pub use mount::{Connection, MountOptions, mount};
 pub use pool::Pool;

@@ -106,7 +106,7 @@ pub enum Event {
         waited: Duration,
     },
     /// That handle was closed. `waited` is how long its open and its reads waited for the source.
-    /// `bytes_read` is unknown where the kernel read the cached copy itself.
+    /// `bytes_read` is unknown where the kernel served the reads by itself.
     Close {
         file: FileId,
         reader: Reader,

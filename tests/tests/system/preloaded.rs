@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use foreread_fuse_shim::is_linux_before;
 use foreread_tests::{
     Behaviour, KIB, Mapping, Mount, Random, Site, assert_same, bytes, eventually, read_all, unfinished,
 };
@@ -34,11 +35,16 @@ fn signal_server(mount: &Mount) -> impl Fn(Signal) {
 }
 
 #[test]
-fn its_reads_need_no_server() {
+fn its_reads_need_no_server_even_after_a_second_open() {
     let (site, samples) = site();
     let mount = mount(&site);
     let expected = fs::read(site.behind(&samples[0])).unwrap();
     let file = File::open(mount.path(&samples[0])).unwrap();
+    let _second = File::open(mount.path(&samples[0])).unwrap();
+    if is_linux_before([6, 11]) {
+        // Nothing is preloaded there, as the kernel would leave its own old memory in the file's last page.
+        return assert_same(&read_all(&file).unwrap(), &expected, "the sample");
+    }
     let signal = signal_server(&mount);
     signal(Signal::STOP);
     let read = || assert_same(&read_all(&file).unwrap(), &expected, "the sample");
@@ -89,10 +95,10 @@ fn a_new_version_has_nothing_of_the_pages_that_a_mapping_left() {
     let mount = mount(&site);
     let sizes = [SIZE - 5000, SIZE - 1, SIZE, SIZE + 5000];
     for (name, size) in samples.iter().zip(sizes) {
-        // Only an inode's first handle is preloaded, so the second one fills its pages by itself.
-        let handles = [(); 2].map(|()| File::open(mount.path(name)).unwrap());
-        Mapping::new(&handles[1], false).unwrap().read().unwrap();
-        drop(handles);
+        // A handle that may write is not preloaded, so its pages outlast it.
+        let handle = File::options().read(true).write(true).open(mount.path(name)).unwrap();
+        Mapping::new(&handle, false).unwrap().read().unwrap();
+        drop(handle);
         fs::write(site.behind(name), bytes(9, size)).unwrap();
     }
     site.rest();

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use foreread_fuse_shim::{Kernel, Pool, Readers};
+use foreread_fuse_shim::{Kernel, Pool};
 
-use crate::handles::{Handle, Handles, Inode};
+use crate::handles::{Handles, Inode};
 use crate::store::Content;
 use crate::version::Version;
 
@@ -40,7 +40,7 @@ impl Pages {
             return;
         }
         if inode.take_pages() {
-            self.kernel.forget_pages(inode.ino, Readers::Possible);
+            self.kernel.forget_pages(inode.ino);
         }
         *dropped_at = version.filter(Version::is_settled);
     }
@@ -48,46 +48,41 @@ impl Pages {
     /// Gives whole pages of the content to the inodes that read it. A fault on one then reads nothing around it either.
     pub fn store(&self, content: &Content, offset: u64, bytes: &[u8]) {
         for inode in self.handles.inodes_of(content.file) {
-            self.store_in(&inode, content, offset, bytes, Readers::Possible);
+            store_if_read(&inode, content, || self.kernel.store_pages(inode.ino, offset, bytes));
         }
+    }
+
+    pub fn can_preload(&self) -> bool {
+        self.kernel.offers_preloading()
     }
 
     /// Gives the kernel all the `bytes` of a file whose open has yet to be answered, so that its reads are no requests.
-    pub fn preload(&self, handle: &Handle, content: &Content, bytes: &[u8]) {
-        let inode = &handle.inode;
-        inode.with_one_handle(|| {
-            if self.store_in(inode, content, 0, bytes, Readers::None) {
-                inode.mark_preloaded_for(handle.id);
+    pub fn preload(&self, inode: &Inode, content: &Content, bytes: &[u8]) {
+        let preload = || {
+            if self.kernel.preload(inode.ino, bytes) {
+                inode.mark_preloaded(content);
             }
-        });
+        };
+        inode.with_one_handle(|| store_if_read(inode, content, preload));
     }
 
-    /// Call it before a released handle is detached. The last one drops what was preloaded, as that is a second copy.
+    /// Call it before a released reader is detached. The last one drops what was preloaded, as that is a second copy.
     pub fn unload(&self, inode: &Inode) {
-        if inode.preloaded_for().is_some() {
-            inode.with_one_handle(|| self.kernel.forget_pages(inode.ino, Readers::None));
+        if inode.was_preloaded() {
+            inode.with_one_handle(|| self.kernel.unload(inode.ino));
         }
     }
+}
 
-    /// False if the inode does not read this content through the mount.
-    fn store_in(
-        &self,
-        inode: &Inode,
-        content: &Content,
-        offset: u64,
-        bytes: &[u8],
-        readers: Readers,
-    ) -> bool {
-        let _turn = inode.lock_pages_to_store();
-        if inode.backing_id().is_some() {
-            return false;
-        }
-        // Before the look at the content, so that whoever outdates that afterwards also drops the pages.
-        inode.note_pages();
-        let reads_content = inode.content().is_some_and(|read| read.key == content.key);
-        if reads_content {
-            self.kernel.store_pages(inode.ino, offset, bytes, readers);
-        }
-        reads_content
+/// Calls `store` if the inode reads this content through the mount.
+fn store_if_read(inode: &Inode, content: &Content, store: impl FnOnce()) {
+    let _turn = inode.lock_pages_to_store();
+    if inode.backing_id().is_some() {
+        return;
+    }
+    // Before the look at the content, so that whoever outdates that afterwards also drops the pages.
+    inode.note_pages();
+    if inode.content().is_some_and(|read| read.key == content.key) {
+        store();
     }
 }

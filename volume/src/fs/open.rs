@@ -99,7 +99,7 @@ impl Opens {
         Ok(handle)
     }
 
-    /// It never waits.
+    /// It never waits for the source.
     pub fn close(&self, id: HandleId) {
         let Ok(handle) = self.handles.get(id) else { return };
         match handle.writes() {

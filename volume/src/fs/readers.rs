@@ -158,7 +158,7 @@ impl Readers {
             self.coherence.notices.forget_attrs(ino);
         }
         if let Some((content, bytes)) = content.as_ref().zip(preload) {
-            self.coherence.pages.preload(&handle, content, &bytes);
+            self.coherence.pages.preload(inode, content, &bytes);
         }
         if let Some(content) = &content {
             self.access_times.note_use(&actor, content, &attr);
@@ -201,7 +201,7 @@ impl Readers {
             let names = self.names.read();
             names.trusted_attr(content.file).is_some() && names.is_expected_to_stay(content.file)
         };
-        if !suits_page_cache || !is_trusted_to_stay() {
+        if !self.coherence.pages.can_preload() || !suits_page_cache || !is_trusted_to_stay() {
             return Ok(None);
         }
         if content.disk.bytes() > 0 {
@@ -234,7 +234,7 @@ impl Readers {
         let (inode, file, usage) = (&handle.inode, handle.inode.file, handle.usage());
         self.read_ahead.settle(file, &handle.streams, true);
         if let Some(reader) = handle.reader {
-            let are_reads_seen = inode.backing_id().is_none() && !handle.is_preloaded();
+            let are_reads_seen = inode.backing_id().is_none() && !inode.was_preloaded();
             let bytes_read = are_reads_seen.then_some(usage.bytes_read);
             self.counters.stalled.add_time(usage.waited);
             self.events.tell(Event::Close { file, reader, waited: usage.waited, bytes_read });

@@ -36,10 +36,11 @@ impl Routes {
         if let Some(id) = handle.inode.backing_id() {
             return Route::Passthrough(id);
         }
-        let keeps_pages =
-            handle.is_preloaded() || handle.inode.content().is_some_and(|content| content.is_mapped());
+        let keeps_pages = handle.inode.has_pages_to_keep();
         let only_writes = handle.flags & (OFlags::ACCMODE | OFlags::APPEND) == OFlags::WRONLY;
-        if self.kernel.maps_direct_handles() && !keeps_pages && !only_writes {
+        // Some kernels drop pages only before a direct write, and a reader may fill them again before it lands.
+        let shares_pages = keeps_pages || handle.inode.was_preloaded();
+        if self.kernel.maps_direct_handles() && !shares_pages && !only_writes {
             return Route::Direct;
         }
         handle.inode.note_pages();

@@ -87,10 +87,6 @@ impl Handle {
         }
     }
 
-    pub fn is_preloaded(&self) -> bool {
-        self.inode.preloaded_for() == Some(self.id)
-    }
-
     pub fn is_closed(&self) -> bool {
         self.is_closed.load(SeqCst)
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
-use foreread_fuse_shim::{Attr, BackingId, HandleId, Ino, Kernel};
+use foreread_fuse_shim::{Attr, BackingId, Ino, Kernel};
 use foreread_predictor::FileId;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use smallvec::SmallVec;
@@ -53,8 +53,8 @@ pub struct Inode {
     is_mapped: AtomicBool,
     /// The version at which the kernel's pages were last dropped. It is held while they are dropped or added to.
     pages: RwLock<Option<Version>>,
-    /// The handle at whose open the kernel was given the whole file.
-    preloaded_for: OnceLock<HandleId>,
+    /// The key of the content that the kernel was given whole, at its first open.
+    preloaded: OnceLock<u64>,
     /// No further open is answered while it is held.
     sole_use: Mutex<()>,
 }
@@ -110,7 +110,7 @@ impl Inode {
             has_pages: false.into(),
             is_mapped: false.into(),
             pages: RwLock::default(),
-            preloaded_for: OnceLock::new(),
+            preloaded: OnceLock::new(),
             sole_use: Mutex::default(),
         }
     }
@@ -256,12 +256,18 @@ impl Inode {
         self.note_pages();
     }
 
-    pub fn preloaded_for(&self) -> Option<HandleId> {
-        self.preloaded_for.get().copied()
+    pub fn mark_preloaded(&self, content: &Content) {
+        let _ = self.preloaded.set(content.key);
     }
 
-    pub fn mark_preloaded_for(&self, handle: HandleId) {
-        let _ = self.preloaded_for.set(handle);
+    pub fn was_preloaded(&self) -> bool {
+        self.preloaded.get().is_some()
+    }
+
+    /// Whether any pages that the kernel has are of the content that it reads now.
+    pub fn has_pages_to_keep(&self) -> bool {
+        self.content()
+            .is_some_and(|content| content.is_mapped() || self.preloaded.get() == Some(&content.key))
     }
 
     /// Returns whether it may have had pages, which the caller then drops.
