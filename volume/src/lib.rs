@@ -146,7 +146,7 @@ impl Volume {
         spawn("trim", keep_trimming(&parts, due_trims))?;
         spawn("watcher", keep_watching(&parts, stop))?;
 
-        let fs = Arc::new(Fs::new(&parts, &config.mountpoint, passes_through));
+        let fs = Arc::new(Fs::new(&parts, config, passes_through));
         let control = Arc::new(Control::new(&parts, prefetcher.clone(), config, restarts, passes_through));
         Ok(Volume { fs, control, parts, prefetcher, _watching })
     }

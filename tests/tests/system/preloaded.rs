@@ -17,16 +17,25 @@ const FILES: usize = 8;
 const SIZE: usize = 10 * KIB + 7;
 
 fn site() -> (Site, Vec<PathBuf>) {
-    let mut site = Site::slow(Behaviour::default());
-    site.passthrough = false;
+    let site = Site::slow(Behaviour::default());
     let samples = site.dataset("train", FILES, SIZE);
     site.outwait(Duration::ZERO);
     (site, samples)
 }
 
-/// Every file stays trusted, whatever happens to its neighbours.
-fn mount(site: &Site) -> Mount<'_> {
-    site.mount_warm(&["--metadata-ttl", "60s"])
+/// Every file stays trusted, whatever happens to its neighbours. None fits on disk, so none is passed through.
+fn mount<'a>(site: &'a Site, samples: &[PathBuf]) -> Mount<'a> {
+    let mount = site.mount(&["--metadata-ttl", "60s", "--cache-size", "1KiB"]);
+    read_into_memory(&mount, samples);
+    mount
+}
+
+fn read_into_memory(mount: &Mount, samples: &[PathBuf]) {
+    eventually("all are hits", || {
+        let fetched = mount.total("source_bytes_read");
+        samples.iter().for_each(|name| drop(mount.read(name)));
+        mount.total("source_bytes_read") == fetched
+    });
 }
 
 fn signal_server(mount: &Mount) -> impl Fn(Signal) {
@@ -37,7 +46,7 @@ fn signal_server(mount: &Mount) -> impl Fn(Signal) {
 #[test]
 fn its_reads_need_no_server_even_after_a_second_open() {
     let (site, samples) = site();
-    let mount = mount(&site);
+    let mount = mount(&site, &samples);
     let expected = fs::read(site.behind(&samples[0])).unwrap();
     let file = File::open(mount.path(&samples[0])).unwrap();
     let _second = File::open(mount.path(&samples[0])).unwrap();
@@ -45,6 +54,8 @@ fn its_reads_need_no_server_even_after_a_second_open() {
         // Nothing is preloaded there, as the kernel would leave its own old memory in the file's last page.
         return assert_same(&read_all(&file).unwrap(), &expected, "the sample");
     }
+    // The kernel forgot the attributes when it dropped an earlier reader's pages.
+    file.metadata().unwrap();
     let signal = signal_server(&mount);
     signal(Signal::STOP);
     let read = || assert_same(&read_all(&file).unwrap(), &expected, "the sample");
@@ -68,7 +79,7 @@ fn an_open_reader_sees_each_change_through_the_mount_at_once() {
         },
     ];
     let (site, samples) = site();
-    let mount = mount(&site);
+    let mount = mount(&site, &samples);
     for (name, change) in samples.iter().zip(changes) {
         let file = File::open(mount.path(name)).unwrap();
         change(&mount.path(name));
@@ -79,7 +90,7 @@ fn an_open_reader_sees_each_change_through_the_mount_at_once() {
 #[test]
 fn a_lock_shows_a_rewrite_that_kept_the_length_and_the_mtime() {
     let (site, samples) = site();
-    let mount = mount(&site);
+    let mount = mount(&site, &samples);
     let file = File::open(mount.path(&samples[0])).unwrap();
     let behind = File::options().write(true).open(site.behind(&samples[0])).unwrap();
     let mtime = behind.metadata().unwrap().modified().unwrap();
@@ -92,7 +103,7 @@ fn a_lock_shows_a_rewrite_that_kept_the_length_and_the_mtime() {
 #[test]
 fn a_new_version_has_nothing_of_the_pages_that_a_mapping_left() {
     let (site, samples) = site();
-    let mount = mount(&site);
+    let mount = mount(&site, &samples);
     let sizes = [SIZE - 5000, SIZE - 1, SIZE, SIZE + 5000];
     for (name, size) in samples.iter().zip(sizes) {
         // A handle that may write is not preloaded, so its pages outlast it.
@@ -103,7 +114,7 @@ fn a_new_version_has_nothing_of_the_pages_that_a_mapping_left() {
     }
     site.rest();
     mount.command("refresh", "");
-    mount.command("warm", "");
+    read_into_memory(&mount, &samples);
     samples.iter().zip(sizes).for_each(|(name, size)| mount.check(name, 9, size));
 }
 
@@ -112,7 +123,7 @@ fn a_new_version_has_nothing_of_the_pages_that_a_mapping_left() {
 fn readers_that_open_and_map_the_same_files_at_once_all_finish_though_the_server_is_killed() {
     const ROUNDS: usize = 400;
     let (site, samples) = site();
-    let mount = mount(&site);
+    let mount = mount(&site, &samples);
     let expected: Vec<_> = samples.iter().map(|name| fs::read(site.behind(name)).unwrap()).collect();
     let paths: Vec<_> = samples.iter().map(|name| mount.path(name)).collect();
     let read_at_random = |seed: u64| {

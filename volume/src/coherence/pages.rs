@@ -52,10 +52,6 @@ impl Pages {
         }
     }
 
-    pub fn can_preload(&self) -> bool {
-        self.kernel.offers_preloading()
-    }
-
     /// Gives the kernel all the `bytes` of a file whose open has yet to be answered, so that its reads are no requests.
     pub fn preload(&self, inode: &Inode, content: &Content, bytes: &[u8]) {
         let preload = || {

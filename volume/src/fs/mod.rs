@@ -16,7 +16,6 @@ mod split_mappings;
 mod write;
 mod writers;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -26,6 +25,7 @@ use foreread_fuse_shim::{
 };
 use rustix::fs::{Access, FallocateFlags, OFlags, RenameFlags, XattrFlags};
 
+use crate::config::Config;
 use crate::counters::Counters;
 use crate::events::Events;
 use crate::fetch::ReadAhead;
@@ -63,7 +63,7 @@ pub struct Fs {
 }
 
 impl Fs {
-    pub(crate) fn new(parts: &Parts, mountpoint: &Path, passes_through: bool) -> Fs {
+    pub(crate) fn new(parts: &Parts, config: &Config, passes_through: bool) -> Fs {
         let passthrough = passes_through.then(|| parts.kernel.clone());
         let stat_ahead = Arc::new(StatAhead::new(parts.names.clone(), parts.metadata.clone()));
         let read_ahead =
@@ -79,7 +79,7 @@ impl Fs {
             entries.clone(),
             retries.clone(),
             stat_ahead.clone(),
-            mountpoint.into(),
+            config.mountpoint.clone(),
         ));
         let readers = Readers {
             names: parts.names.clone(),
@@ -102,6 +102,7 @@ impl Fs {
             stat_ahead: stat_ahead.clone(),
             start_up: parts.start_up.clone(),
             passthrough,
+            may_preload: config.passthrough && parts.kernel.offers_preloading(),
         };
         let opens = Opens {
             names: parts.names.clone(),
@@ -142,7 +143,7 @@ impl Fs {
             reads: Reads::new(parts, read_ahead),
             names,
             listings: Listings::new(parts, entries, stat_ahead),
-            hints: Hints::new(parts, mountpoint.into()),
+            hints: Hints::new(parts, config.mountpoint.clone()),
         }
     }
 

@@ -48,6 +48,8 @@ pub struct Readers {
     pub start_up: Arc<StartUp>,
     /// `None` where the kernel does not read copies by itself.
     pub passthrough: Option<Arc<Kernel>>,
+    /// It needs no privilege, but `--no-passthrough` asks that the server see every read.
+    pub may_preload: bool,
 }
 
 impl Readers {
@@ -201,7 +203,7 @@ impl Readers {
             let names = self.names.read();
             names.trusted_attr(content.file).is_some() && names.is_expected_to_stay(content.file)
         };
-        if !self.coherence.pages.can_preload() || !suits_page_cache || !is_trusted_to_stay() {
+        if !self.may_preload || !suits_page_cache || !is_trusted_to_stay() {
             return Ok(None);
         }
         if content.disk.bytes() > 0 {
