@@ -1,7 +1,7 @@
 //! Speculation pays for itself: a reader who takes a part of a large file draws little more than that from the source.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::time::Duration;
 
 use foreread_tests::{
@@ -126,4 +126,28 @@ fn a_miss_is_one_read_of_the_source_and_its_record_a_hit_from_then_on() {
         site.nas().counters().reads - before
     };
     assert_eq!([read_records(), read_records()], [5, 0]);
+}
+
+/// A miss is answered before its version is checked, and so before it is on disk.
+#[test]
+fn a_record_is_kept_though_its_file_is_closed_at_once() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(50), ..Behaviour::default() });
+    put_sparse(&site, &["records.bin".into()], 1024 * MIB);
+    let mount = site.mount(&[]);
+    let read_record = || {
+        let file = File::open(mount.path("records.bin")).unwrap();
+        read_range(&file, 700 * MIB, 16 * KIB).unwrap();
+    };
+    read_record();
+    eventually("it is on disk", || site.objects().iter().any(|(_, copy)| copy.blocks() > 0));
+    assert_eq!(traffic_of(&site, read_record), 0);
+}
+
+#[test]
+fn a_closed_file_whose_records_found_no_room_leaves_nothing_behind() {
+    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(50), ..Behaviour::default() });
+    put_sparse(&site, &["records.bin".into()], 1024 * MIB);
+    let mount = site.mount(&["--cache-size", "1KiB"]);
+    read_range(&File::open(mount.path("records.bin")).unwrap(), 700 * MIB, 16 * KIB).unwrap();
+    eventually("its copy has gone", || mount.status()["cached_files"] == 0);
 }

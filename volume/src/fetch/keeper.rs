@@ -112,7 +112,8 @@ impl Keeper {
         }
         let cost = self.min_cost.max(arrival.bytes.len() as u64);
         if !self.join_backlog(cost) {
-            return self.let_pass(arrival);
+            self.let_pass(&arrival);
+            return self.store.end_arrival(&arrival.content);
         }
         let keeper = self.clone();
         self.workers.spawn(move || {
@@ -146,11 +147,16 @@ impl Keeper {
     }
 
     fn settle(&self, arrival: Arrival) {
+        self.place(&arrival);
+        self.store.end_arrival(&arrival.content);
+    }
+
+    fn place(&self, arrival: &Arrival) {
         let content = &arrival.content;
-        let tier = self.tier_for(&arrival);
+        let tier = self.tier_for(arrival);
         // The plan's ranges in RAM are only on their way to a reader, as those of read-ahead are.
         let is_kept = tier == Some(Tier::Disk) || content.place() == Place::Whole(Tier::Memory);
-        if (is_kept || arrival.slot.is_some()) && !self.is_confirmed(&arrival) {
+        if (is_kept || arrival.slot.is_some()) && !self.is_confirmed(arrival) {
             self.store.discard(content);
             return arrival.pieces.iter().for_each(|&(offset, _)| content.drop_piece(offset));
         }
@@ -201,12 +207,12 @@ impl Keeper {
     }
 
     /// Bytes with no place stay in RAM for a while, for the reader that they were fetched ahead of.
-    fn let_pass(&self, Arrival { content, pieces, .. }: Arrival) {
+    fn let_pass(&self, Arrival { content, pieces, .. }: &Arrival) {
         if content.place() != Place::ByRange {
-            self.store.discard(&content);
+            self.store.discard(content);
         }
         for (offset, bytes) in pieces {
-            self.store.memory().hold_in_passing(&content, offset, bytes);
+            self.store.memory().hold_in_passing(content, *offset, bytes.clone());
         }
     }
 }

@@ -40,6 +40,10 @@ struct State {
     place: Place,
     /// Pieces that stay in RAM, and those that are *staged* there on their way to a place.
     ram: Extents<Bytes>,
+    /// The fetches whose pieces are staged, and have yet to be stored or let pass.
+    arrivals: u32,
+    /// Its users left during those arrivals, so it stays only if they put something on disk.
+    is_abandoned: bool,
     /// Those whom the source let open it, with when. The latest comes first.
     readers: SmallVec<[(UserId, Tick); 1]>,
     /// When the source last saw it read.
@@ -71,6 +75,8 @@ impl Content {
             is_carried_over: false,
             place,
             ram: Extents::default(),
+            arrivals: 0,
+            is_abandoned: false,
             readers: SmallVec::new(),
             read_on_source: Tick::NEVER,
         };
@@ -230,10 +236,12 @@ impl Content {
         in_ram.or_else(|| self.disk.read(range))
     }
 
-    /// Makes fetched bytes readable. Returns the new pieces, each of which must then be held or dropped.
+    /// Makes fetched bytes readable. Returns the new pieces, each of which must be held or dropped before
+    /// `Store::end_arrival`.
     pub fn stage(&self, offset: u64, bytes: &Bytes) -> Vec<(u64, Bytes)> {
         let not_on_disk = self.disk.gaps(offset..offset + bytes.len() as u64);
-        let ram = &mut self.state.lock().ram;
+        let State { ram, arrivals, .. } = &mut *self.state.lock();
+        *arrivals += 1;
         let gaps: Vec<Range<u64>> = not_on_disk.into_iter().flat_map(|gap| ram.gaps(gap)).collect();
         let stage = |gap: Range<u64>| {
             let piece = bytes.slice((gap.start - offset) as usize..(gap.end - offset) as usize);
@@ -241,6 +249,24 @@ impl Content {
             (gap.start, piece)
         };
         gaps.into_iter().map(stage).collect()
+    }
+
+    /// Returns whether it was abandoned, and this was the last arrival.
+    pub(super) fn end_arrival(&self) -> bool {
+        let mut state = self.state.lock();
+        state.arrivals -= 1;
+        state.arrivals == 0 && std::mem::take(&mut state.is_abandoned)
+    }
+
+    /// Returns whether it can go now. If not, the end of the last arrival says when.
+    pub(super) fn abandon(&self) -> bool {
+        let mut state = self.state.lock();
+        state.is_abandoned = state.arrivals > 0;
+        !state.is_abandoned
+    }
+
+    pub(super) fn resume(&self) {
+        self.state.lock().is_abandoned = false;
     }
 
     /// It does nothing if the piece has been dropped meanwhile.

@@ -120,6 +120,7 @@ impl Store {
             }
         };
         let content = Some(held.clone()).filter(|content| content.version() == version)?;
+        content.resume();
         if is_placed_whole && content.place() == Place::ByRange {
             content.set_place(Place::Pending);
             drop(held);
@@ -166,10 +167,20 @@ impl Store {
         }
     }
 
-    /// Lets go of a sparse copy that has nothing on disk. The room that it was promised stays, as the plan may be about
-    /// to fill it.
+    /// Lets go of a sparse copy that has nothing on disk, once what is arriving has had its chance. The room that it was
+    /// promised stays, as the plan may be about to fill it.
     pub fn drop_if_empty(&self, file: FileId) {
-        self.remove_if(file, |content| content.place() == Place::ByRange && content.disk.bytes() == 0);
+        // An arrival is on disk before it ends, so the disk is looked at last.
+        self.remove_if(file, |held| {
+            held.place() == Place::ByRange && held.abandon() && held.disk.bytes() == 0
+        });
+    }
+
+    /// What one call of `Content::stage` returned has been stored, held or dropped.
+    pub fn end_arrival(&self, content: &Content) {
+        if content.end_arrival() && self.holds(content) {
+            self.drop_if_empty(content.file);
+        }
     }
 
     pub fn discard(&self, content: &Content) {
