@@ -104,7 +104,7 @@ impl Opens {
         let Ok(handle) = self.handles.get(id) else { return };
         match handle.writes() {
             true => self.writers.note_unseen_writes(&handle),
-            false => self.readers.coherence.pages.unload(&handle.inode),
+            false => self.readers.prepare_close(&handle),
         }
         let Some((handle, is_last)) = self.handles.detach(id) else { return };
         self.descriptors.close(&handle);

@@ -52,6 +52,15 @@ pub struct Readers {
     pub may_preload: bool,
 }
 
+/// How the kernel can answer a reader with no request. It has one part at most.
+#[derive(Default)]
+struct Shortcut {
+    /// The copy that it reads by itself.
+    backing: Option<Backing>,
+    /// All the bytes, for its page cache.
+    preload: Option<Bytes>,
+}
+
 impl Readers {
     pub fn open(&self, call: &Call, ino: Ino, mut opener: Opener, is_last_try: bool) -> Result<Arc<Handle>> {
         let (actor, file, start) = (opener.actor(), id_of(ino), Instant::now());
@@ -137,13 +146,9 @@ impl Readers {
     ) -> Result<Arc<Handle>> {
         let Checked { attr, stamp, content, source } = checked;
         let (actor, open) = (opener.actor(), self.handles.inode(ino));
-        let backing = match (&content, &open) {
-            (Some(content), None) => self.pass_through(call, &opener, content)?,
-            _ => None,
-        };
-        let preload = match (&content, &open, &backing) {
-            (Some(content), None, None) => self.bytes_to_preload(call, &opener, content)?,
-            _ => None,
+        let Shortcut { backing, preload } = match (&content, &open) {
+            (Some(content), None) => self.shortcut(call, &opener, content)?,
+            _ => Shortcut::default(),
         };
         let is_unchanged = || self.names.still_holds(id_of(ino), &stamp);
         let offer = Offer { content: content.clone(), backing };
@@ -169,19 +174,36 @@ impl Readers {
         Ok(handle)
     }
 
-    /// A reader that is passed through cannot be called back, so that is only for files which are not expected to change.
-    fn pass_through(&self, call: &Call, opener: &Opener, content: &Content) -> Result<Option<Backing>> {
-        let Some(kernel) = self.passthrough.as_ref().filter(|_| content.size > 0 && content.disk.is_whole())
-        else {
-            return Ok(None);
-        };
+    /// A reader who takes one cannot be called back, so it is only for files which are not expected to change.
+    fn shortcut(&self, call: &Call, opener: &Opener, content: &Content) -> Result<Shortcut> {
+        let kernel = self.passthrough.as_ref().filter(|_| content.disk.is_whole());
+        let suits_preload =
+            self.may_preload && content.size <= MAX_PRELOADED && content.is_whole() && !content.is_mapped();
+        // O_DIRECT passes the page cache by, and would hold the reader to the cache disk's alignment.
+        if (kernel.is_none() && !suits_preload) || content.size == 0 || opener.flags.contains(OFlags::DIRECT)
+        {
+            return Ok(Shortcut::default());
+        }
         let is_trusted = self.names.read().trusted_attr(content.file).is_some();
         let may_be_polled =
             content.is_small() && !is_trusted && self.start_up.attr(call, content.file).is_none();
-        let is_expected_to_stay = !may_be_polled && self.names.read().is_expected_to_stay(content.file);
-        // O_DIRECT would hold the reader to the cache disk's alignment.
-        if !is_expected_to_stay || opener.flags.contains(OFlags::DIRECT) || !self.retries.allows_passthrough()
-        {
+        if may_be_polled || !self.names.read().is_expected_to_stay(content.file) {
+            return Ok(Shortcut::default());
+        }
+        let backing = match kernel {
+            Some(kernel) => self.pass_through(call, kernel, content)?,
+            None => None,
+        };
+        // Of a file that is not trusted, the kernel asks for the attributes at each read, so nothing would be saved.
+        let preload = match backing {
+            None if suits_preload && is_trusted => self.read_whole(call, content)?,
+            _ => None,
+        };
+        Ok(Shortcut { backing, preload })
+    }
+
+    fn pass_through(&self, call: &Call, kernel: &Arc<Kernel>, content: &Content) -> Result<Option<Backing>> {
+        if !self.retries.allows_passthrough() {
             return Ok(None);
         }
         self.store.directory().may_read(call)?;
@@ -193,19 +215,7 @@ impl Readers {
         Ok(copy.filter(|_| content.disk.is_checked()).and_then(|copy| Backing::open(kernel, copy)))
     }
 
-    /// Only a trusted file gains by it: of any other, the kernel asks for the attributes at each read.
-    fn bytes_to_preload(&self, call: &Call, opener: &Opener, content: &Content) -> Result<Option<Bytes>> {
-        let suits_page_cache = (1..=MAX_PRELOADED).contains(&content.size)
-            && content.is_whole()
-            && !content.is_mapped()
-            && !opener.flags.contains(OFlags::DIRECT);
-        let is_trusted_to_stay = || {
-            let names = self.names.read();
-            names.trusted_attr(content.file).is_some() && names.is_expected_to_stay(content.file)
-        };
-        if !self.may_preload || !suits_page_cache || !is_trusted_to_stay() {
-            return Ok(None);
-        }
+    fn read_whole(&self, call: &Call, content: &Content) -> Result<Option<Bytes>> {
         if content.disk.bytes() > 0 {
             self.store.directory().may_read(call)?;
         }
@@ -230,6 +240,11 @@ impl Readers {
         counters.stalled.add_time(waited);
         counters.open_lookup_wait.add_time(waited);
         counters.pids_hidden.store(reader.thread == 0, Relaxed);
+    }
+
+    /// Call it while the handle is still one of its inode's.
+    pub fn prepare_close(&self, handle: &Handle) {
+        self.coherence.pages.unload(&handle.inode);
     }
 
     pub fn note_close(&self, handle: &Handle, is_last: bool) {

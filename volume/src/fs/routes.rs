@@ -29,9 +29,10 @@ impl Routes {
         Opened { route: self.route(handle), reports_closes: handle.writes() || has_record_locks }
     }
 
-    /// Direct I/O is faster than reads that fill the page cache, and holds no second copy. But a mapping of a direct handle begins by
-    /// dropping the pages of all other mappings, and before Linux 6.6 cannot be shared. It also cuts a large write where the
-    /// caller's buffer crosses a page, and a source that writes through then takes two round trips for each piece.
+    /// Direct I/O is faster than reads that fill the page cache, and holds no second copy. But a mapping of a direct
+    /// handle begins by dropping the pages of all other mappings, and before Linux 6.6 cannot be shared. It also cuts a
+    /// large write where the caller's buffer crosses a page, and a source that writes through then takes two round trips
+    /// for each piece.
     fn route(&self, handle: &Handle) -> Route {
         if let Some(id) = handle.inode.backing_id() {
             return Route::Passthrough(id);

@@ -133,8 +133,11 @@ impl Writers {
     }
 
     fn flushes_by_file(&self, file: FileId, opener: &Opener) -> bool {
+        if self.posix.flushes_by_file() {
+            return true;
+        }
         let dir = self.names.read().parent(file);
-        if let Some(dir) = dir.filter(|_| !self.posix.flushes_by_file()) {
+        if let Some(dir) = dir {
             // A new file's stamps are all the same on any source. Those of its directory tell more.
             let _ = self.locator.stat(&opener.actor(), dir, Freshness::AsShown);
         }
