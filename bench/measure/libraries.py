@@ -41,6 +41,7 @@ class Job:
     round_trip_ms: float = 5
     cache_share: float = 0.1
     flags: tuple[str, ...] = ()
+    has_workers: bool = True
 
     def python(self) -> str:
         if self.module == "sd_scripts":
@@ -55,7 +56,7 @@ class Job:
 
 SD_SCRIPTS = Job("sd_scripts", data.concept, 150, "", None, "SD_SCRIPTS", round_trip_ms=95, cache_share=2)
 JOBS = {
-    "diffusers": Job("diffusers_lora", data.captioned, 2000, "accelerate datasets"),
+    "diffusers": Job("diffusers_lora", data.captioned, 2000, "accelerate datasets", has_workers=False),
     "yolo": Job("yolo", data.detection, 2000),
     "mmengine": Job("mmengine_runner", data.classes, 6000, "mmengine-lite"),
     "audio": Job("audio", data.speech, 6000, "soundfile"),
@@ -143,13 +144,15 @@ def utilisation(runs: Runs, target: str) -> float | None:
     return median(runs, target, lambda run: 100 * float(run.figures["utilisation"])) if is_reported else None
 
 
-def disagreements(runs: Runs) -> list[str]:
+def disagreements(job: Job, runs: Runs) -> list[str]:
     found = []
     local = median(runs, "local", lambda run: run.setup_seconds + sum(run.epochs))
     for each in runs.get("run", []):
         records = int(each.figures["records"]) if "records" in each.figures else None
         lost = None if local is None else each.setup_seconds + sum(each.epochs) - local
-        measured = verdicts.Measured(each.seconds, each.nas_bytes, records=records, lost_seconds=lost)
+        measured = verdicts.Measured(
+            each.seconds, each.nas_bytes, records=records, lost_seconds=lost, is_serial=not job.has_workers
+        )
         found += verdicts.disagreements(each.stderr, measured)
     return found
 
@@ -165,7 +168,7 @@ def goals(job: Job, runs: Runs) -> list[Goal]:
     if digests != {None}:
         found.append(Goal("distinct digests of the batches", len(digests), at_most=1))
     if "run" in runs:
-        found.append(Goal("disagreements of the verdict", len(disagreements(runs)), at_most=0))
+        found.append(Goal("disagreements of the verdict", len(disagreements(job, runs)), at_most=0))
     return found
 
 
@@ -174,7 +177,7 @@ def spread(seconds: list[float] | tuple[float, ...]) -> str:
     return f"{statistics.median(seconds):5.1f} s{extremes}"
 
 
-def show(runs: Runs) -> None:
+def show(job: Job, runs: Runs) -> None:
     for target, repeats in runs.items():
         parts = [f"{target:9} start-up {spread([each.setup_seconds for each in repeats])}"]
         epochs = zip(*(each.epochs for each in repeats), strict=True)
@@ -189,7 +192,7 @@ def show(runs: Runs) -> None:
             parts.append(f"scouts took {scout_seconds:.1f} s of CPU")
         parts += sorted({f"digest {each.figures['digest']}" for each in repeats if "digest" in each.figures})
         print(*parts, sep="  ")
-    for sentence in disagreements(runs):
+    for sentence in disagreements(job, runs):
         print(f"{'verdict':9} {sentence}")
 
 
@@ -221,7 +224,7 @@ def main() -> None:
         # Targets take turns, so that drift falls on all.
         rounds = [{target: run(job, target) for target in targets} for _ in range(args.repeats)]
         runs = {target: [each[target] for each in rounds] for target in targets}
-        show(runs)
+        show(job, runs)
         judged = goals(job, runs)
         missed += [f"{name}: {goal.what} is {goal.figure:.3g}" for goal in judged if goal.met is False]
         scenarios[name] = {

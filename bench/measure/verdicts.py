@@ -37,6 +37,8 @@ class Measured:
     """The time that one of its workers spent in reading."""
     lost_seconds: float | None = None
     """How much longer it took than from the local disk."""
+    is_serial: bool = False
+    """One thread did all the reading, so each of its waits was lost."""
 
 
 def _value(text: str) -> float:
@@ -84,13 +86,14 @@ def _claims(stderr: str, measured: Measured) -> Iterator[tuple[str, float | None
         late = figure(stderr, f"^{label}: .*? {SHARE} late") or 0
         yield "share of hits", hits, measured.hit_share - HIT_POINTS - late, measured.hit_share + HIT_POINTS
 
-    waits = [figure(stderr, f"{TIME} for {kind}") for kind in ("reads", "writes", "metadata")]
+    waits = [figure(stderr, f"{TIME} for {kind}") for kind in ("reads", "writes", "metadata", "calls")]
     slack = 0.05 * measured.seconds + 1
     if measured.read_seconds is not None:
         yield "seconds of waits for reads", waits[0], 0, measured.read_seconds * 1.25 + slack
     if measured.lost_seconds is not None:
         total = sum(wait or 0 for wait in waits)
-        yield "seconds of all waits", total, measured.lost_seconds * 0.75 - slack, math.inf
+        most = measured.lost_seconds * 1.25 + slack if measured.is_serial else math.inf
+        yield "seconds of all waits", total, measured.lost_seconds * 0.75 - slack, most
 
 
 def disagreements(stderr: str, measured: Measured) -> list[str]:

@@ -560,7 +560,7 @@ impl<F: FileSystem> fuser::Filesystem for Dispatch<F> {
     ) {
         // Python asks each file that it opens whether it is a terminal.
         if data.is_empty() {
-            return reply.fail(Errno::NOTTY);
+            return self.runner.refuse(req, reply, Errno::NOTTY);
         }
         let (data, send) = (data.to_vec(), |reply: ReplyIoctl, _: &Call, ()| reply.ioctl(0, &[]));
         self.runner.run(

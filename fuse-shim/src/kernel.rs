@@ -14,6 +14,7 @@ use crate::dispatch::Dispatch;
 use crate::drain::Drain;
 use crate::ledger::{Ledger, Lost};
 use crate::notices::Notices;
+use crate::round_trips::RoundTrips;
 use crate::runner::Runner;
 use crate::spare::SpareThread;
 use crate::{Connection, Errno, FileSystem, Ino, replay};
@@ -48,6 +49,7 @@ pub struct Kernel {
     notices: Option<Notices>,
     pub(crate) features: InitFlags,
     pub(crate) drain: Drain,
+    pub(crate) round_trips: RoundTrips,
     stores_last_pages: bool,
 }
 
@@ -94,6 +96,7 @@ impl Kernel {
             notices,
             features: InitFlags::from_bits_retain(features),
             drain: Drain::default(),
+            round_trips: RoundTrips::default(),
             stores_last_pages: !is_linux_before(CLEARS_STORED_PAGES),
         }
     }
@@ -106,6 +109,11 @@ impl Kernel {
     /// One more is the spare thread, and another answers while the rest wait for a stuck cache disk.
     fn threads() -> usize {
         Kernel::readers() + 2
+    }
+
+    /// How long callers have slept in requests, apart from waits for the source. It is scaled from samples, if any.
+    pub fn call_wait(&self) -> Option<Duration> {
+        self.round_trips.total()
     }
 
     /// Stops taking requests for good, and returns whether those that were taken have all been answered. Another

@@ -19,6 +19,7 @@ mod pool;
 mod read_buffer;
 mod replay;
 mod replies;
+mod round_trips;
 mod runner;
 mod spare;
 

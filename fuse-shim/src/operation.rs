@@ -45,6 +45,11 @@ impl Operation {
         matches!(self, Operation::Lock | Operation::AwaitLock)
     }
 
+    /// Nobody waits for a release, and hints come from beside the job.
+    pub(crate) fn holds_up_job(self) -> bool {
+        !matches!(self, Operation::Release | Operation::Hint)
+    }
+
     pub(crate) fn wait(self) -> Wait {
         use Operation::*;
         match self {

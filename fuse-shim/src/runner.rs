@@ -84,6 +84,12 @@ impl<F: FileSystem> Runner<F> {
         self.interrupts.interrupt(request.0 & !RESENT)
     }
 
+    /// Answers a request that the file system need not hear of.
+    pub fn refuse(&self, req: &Request, reply: impl Answer, errno: Errno) {
+        self.kernel.round_trips.note_request(req.pid());
+        reply.fail(errno);
+    }
+
     pub fn run<R: Answer, T>(
         &self,
         operation: Operation,
@@ -148,6 +154,9 @@ impl<F: FileSystem> Runner<F> {
             ReadBuffer::of(req).iter().for_each(ReadBuffer::populate);
             self.fail_lost_requests(call.id);
         }
+        if operation.holds_up_job() {
+            self.kernel.round_trips.note_request(call.thread);
+        }
         let span = debug_span!("request", operation = operation.name(), call.id, call.thread, call.uid);
         Task { operation, call, span, began: Instant::now() }
     }
@@ -158,6 +167,7 @@ impl<F: FileSystem> Runner<F> {
         let abort =
             move || aborted.lock().take().into_iter().for_each(|reply| reply.fail(wait.early_answer()));
         self.interrupts.begin(task.call.id, task.call.thread, wait, Box::new(abort));
+        self.kernel.round_trips.note_wait(task.call.thread);
         task.call.can_wait = true;
         Pending {
             fs: self.fs.clone(),

@@ -41,6 +41,8 @@ pub struct Snapshot {
     pub write_wait: Duration,
     /// The same in lookups, stats and listings. A lookup that led to an open counts as a reader's stall instead.
     pub metadata_wait: Duration,
+    /// Time that callers slept in requests apart from those waits, if it could be sampled.
+    pub call_wait: Option<Duration>,
     pub plan: PlanReport,
     pub usage: NamedUsage,
     /// The directory of each of `plan.streams`, relative to the mount point.

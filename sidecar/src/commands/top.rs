@@ -178,7 +178,7 @@ mod tests {
             uptime_seconds: 60.0,
             ..Status::default()
         };
-        let usage = Usage { write_wait_seconds: 30.0, ..Usage::default() };
+        let usage = Usage { write_wait_seconds: 30.0, call_wait_seconds: Some(2.0), ..Usage::default() };
         let report = Report { status, usage };
         let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
         terminal.draw(|frame| View { report, first_job: 0 }.draw(frame)).unwrap();
@@ -198,6 +198,7 @@ mod tests {
     fn the_verdict_is_on_the_screen() {
         let screen = screen(80, 24);
         assert!(screen.contains("30 s for writes") && screen.contains("Advice: writes wait"), "{screen}");
+        assert!(screen.contains("about 2 s for calls"), "{screen}");
     }
 
     #[test]

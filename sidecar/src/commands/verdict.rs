@@ -1,5 +1,5 @@
 //! How a whole run went. `run`, `status`, `top` and the summary at unmount all take these lines from here,
-//! so they agree. Each figure was measured, and none is an estimate.
+//! so they agree. Each figure was measured, and only the wait for calls is scaled from samples.
 
 use foreread_proto::control::{Status, Usage};
 use foreread_proto::units::format_size;
@@ -82,7 +82,9 @@ fn waited(status: &Status, sum: f64) -> String {
 fn other_waits(Report { status, usage }: &Report) -> String {
     let [writes, metadata] =
         [usage.write_wait_seconds, usage.metadata_wait_seconds].map(|sum| waited(status, sum));
-    format!("{writes} for writes, {metadata} for metadata")
+    let calls =
+        usage.call_wait_seconds.map(|sum| format!(", about {} for calls to the mount", waited(status, sum)));
+    format!("{writes} for writes, {metadata} for metadata{}", calls.unwrap_or_default())
 }
 
 fn slowest(status: &Status, usage: &Usage) -> Option<Figure> {

@@ -25,6 +25,7 @@ impl Report {
         let usage = api::Usage {
             write_wait_seconds: snapshot.write_wait.as_secs_f64(),
             metadata_wait_seconds: snapshot.metadata_wait.as_secs_f64(),
+            call_wait_seconds: snapshot.call_wait.as_ref().map(Duration::as_secs_f64),
             ..usage(&snapshot.usage)
         };
         Report { status: describe(config, snapshot), usage }
@@ -58,6 +59,9 @@ impl Report {
         subtract!(end, start, counts: opens, reads, hits, late, bytes_read, bytes_passed_through, scout_failures;
             seconds: stalled_seconds, read_wait_seconds, write_wait_seconds, metadata_wait_seconds,
                 order_unknown_seconds, bandwidth_seconds, cache_too_small_seconds);
+        if let (Some(all), Some(earlier)) = (&mut end.call_wait_seconds, start.call_wait_seconds) {
+            *all = (*all - earlier).max(0.0);
+        }
         end.slowest.retain(|file| start.slowest.iter().all(|earlier| earlier.path != file.path));
         end.scout_trouble
             .take_if(|last| end.scout_failures == 0 && start.scout_trouble.as_ref() == Some(last));
@@ -68,7 +72,7 @@ impl Report {
     }
 }
 
-/// The waits for writes and metadata are not among these counts.
+/// The waits for writes, metadata and calls are not among these counts.
 pub fn usage(NamedUsage { counts: usage, slowest_paths }: &NamedUsage) -> api::Usage {
     let slow_file = |(path, (_, waited)): (&PathBuf, &(_, Duration))| api::SlowFile {
         path: shown(path),

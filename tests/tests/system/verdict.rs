@@ -126,6 +126,18 @@ fn time_in_metadata_is_reported() {
 }
 
 #[test]
+fn time_in_calls_that_need_no_source_is_reported() {
+    let site = site_at(0);
+    site.put("file", &[0; 10_000]);
+    site.outwait(Duration::ZERO);
+    let script = r#"dd if="$1/file" of=/dev/null bs=1; "$2" status "$1""#;
+    let (status, said) = outputs(&mut job(&site, &[&site.source], &["--no-passthrough"], script));
+    for text in [&status, &said] {
+        assert!(seconds_before(text, "for calls to the mount") > 0.0, "{text}");
+    }
+}
+
+#[test]
 fn opening_each_file_twice_earns_no_hits() {
     let site = site_at(0);
     // Files in directories of their own, which nothing lists, cannot be fetched ahead.

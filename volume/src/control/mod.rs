@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use foreread_fuse_shim::{Call, Result};
+use foreread_fuse_shim::{Call, Kernel, Result};
 use foreread_predictor::{Event, Extent, FileId, Hint, Kind, Usage, UserId};
 use foreread_shared_cache::SharedCache;
 
@@ -43,6 +43,7 @@ pub struct Control {
     handles: Arc<Handles>,
     events: Arc<Events>,
     counters: Arc<Counters>,
+    kernel: Arc<Kernel>,
     clock: Clock,
     prefetcher: Arc<Prefetcher>,
     paths: Paths,
@@ -68,6 +69,7 @@ impl Control {
             handles: parts.handles.clone(),
             events: parts.events.clone(),
             counters: parts.counters.clone(),
+            kernel: parts.kernel.clone(),
             clock: parts.clock,
             paths: Paths {
                 names: parts.names.clone(),
@@ -143,6 +145,7 @@ impl Steer for Control {
             totals: self.counters.totals(),
             write_wait: self.counters.write_wait.total_time(),
             metadata_wait: self.counters.metadata_wait_alone(),
+            call_wait: self.kernel.call_wait(),
             stream_roots: plan.streams.iter().map(|stream| self.names.path_of(stream.root)).collect(),
             hottest: hottest
                 .iter()
