@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -36,6 +37,8 @@ fn read_into_memory(mount: &Mount, samples: &[PathBuf]) {
         samples.iter().for_each(|name| drop(mount.read(name)));
         mount.total("source_bytes_read") == fetched
     });
+    // Only an inode's first open preloads it, and a release comes some time after its close.
+    eventually("all are released", || mount.status()["open_handles"] == 0);
 }
 
 fn signal_server(mount: &Mount) -> impl Fn(Signal) {
@@ -126,9 +129,10 @@ fn readers_that_open_and_map_the_same_files_at_once_all_finish_though_the_server
     let mount = mount(&site, &samples);
     let expected: Vec<_> = samples.iter().map(|name| fs::read(site.behind(name)).unwrap()).collect();
     let paths: Vec<_> = samples.iter().map(|name| mount.path(name)).collect();
+    let has_restarted = AtomicBool::new(false);
     let read_at_random = |seed: u64| {
         let mut random = Random(seed);
-        for round in 0..ROUNDS {
+        for round in (0..).take_while(|&round| round < ROUNDS || !has_restarted.load(SeqCst)) {
             let index = random.below(FILES);
             let file = File::open(&paths[index]).unwrap();
             let read =
@@ -138,7 +142,12 @@ fn readers_that_open_and_map_the_same_files_at_once_all_finish_though_the_server
     };
     thread::scope(|scope| {
         (0..8).for_each(|seed| drop(scope.spawn(move || read_at_random(seed))));
-        eventually("the readers are under way", || mount.total("opens") > ROUNDS as u64);
-        mount.await_restart(mount.kill_server());
+        let restart = scope.spawn(|| {
+            eventually("the readers are under way", || mount.total("opens") > ROUNDS as u64);
+            mount.await_restart(mount.kill_server());
+        });
+        let restarted = restart.join();
+        has_restarted.store(true, SeqCst);
+        restarted.unwrap();
     });
 }

@@ -56,6 +56,8 @@ fn a_new_mount_opens_ahead_of_a_start_that_an_earlier_mount_saw() {
     site.outwait(Duration::from_millis(50));
     let mount = site.mount(&[]);
     import(&mount);
+    let copies = || mount.objects().iter().filter(|(_, copy)| copy.len() > 0).count();
+    eventually("all are on disk", || copies() == PACKAGES * MODULES);
     mount.unmount();
 
     let mount = site.mount(&[]);

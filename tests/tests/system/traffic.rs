@@ -140,14 +140,7 @@ fn a_record_is_kept_though_its_file_is_closed_at_once() {
     };
     read_record();
     eventually("it is on disk", || site.objects().iter().any(|(_, copy)| copy.blocks() > 0));
-    assert_eq!(traffic_of(&site, read_record), 0);
-}
-
-#[test]
-fn a_closed_file_whose_records_found_no_room_leaves_nothing_behind() {
-    let site = Site::slow(Behaviour { round_trip: Duration::from_millis(50), ..Behaviour::default() });
-    put_sparse(&site, &["records.bin".into()], 1024 * MIB);
-    let mount = site.mount(&["--cache-size", "1KiB"]);
-    read_range(&File::open(mount.path("records.bin")).unwrap(), 700 * MIB, 16 * KIB).unwrap();
-    eventually("its copy has gone", || mount.status()["cached_files"] == 0);
+    let reads = site.nas().counters().reads;
+    read_record();
+    assert_eq!(site.nas().counters().reads, reads);
 }

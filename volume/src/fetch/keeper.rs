@@ -2,7 +2,7 @@
 //! same version. A reader has its bytes before all that, so neither that question nor a stuck disk holds it up.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use foreread_fuse_shim::Pool;
@@ -19,6 +19,7 @@ use crate::version::Version;
 const MAX_BACKLOG: u64 = 8 << 20;
 /// Each holds a descriptor and a thread.
 const MAX_ARRIVALS: usize = 128;
+const LONGEST_FLUSH: Duration = Duration::from_secs(3);
 
 pub struct Keeper {
     names: Arc<Namespace>,
@@ -137,7 +138,12 @@ impl Keeper {
 
     /// Waits until what was read so far is stored, unless the disk is stuck or readers keep adding more.
     pub fn flush(&self) {
-        self.kept.wait_while_for(&mut self.backlog.lock(), |backlog| *backlog > 0, STALL);
+        let (mut backlog, start) = (self.backlog.lock(), Instant::now());
+        while *backlog > 0 && start.elapsed() < LONGEST_FLUSH {
+            if self.kept.wait_for(&mut backlog, STALL).timed_out() {
+                return;
+            }
+        }
     }
 
     /// The source no longer has this version of the file.

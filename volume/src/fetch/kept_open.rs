@@ -70,6 +70,7 @@ impl KeptOpen {
     }
 
     fn put(&self, actor: &Actor, content: &Content, source: Arc<SourceFile>) {
+        content.resume();
         let kept = Kept { user: actor.user.id, content_key: content.key, source };
         let displaced = self.descriptors.lock().push(content.file, kept);
         if let Some((file, _)) = displaced {

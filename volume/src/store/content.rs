@@ -258,14 +258,18 @@ impl Content {
         state.arrivals == 0 && std::mem::take(&mut state.is_abandoned)
     }
 
-    /// Returns whether it can go now. If not, the end of the last arrival says when.
-    pub(super) fn abandon(&self) -> bool {
+    /// Whether it is a sparse copy with nothing on disk. While bytes are arriving it is not, and is asked again after them.
+    pub(super) fn abandon_if_empty(&self) -> bool {
         let mut state = self.state.lock();
-        state.is_abandoned = state.arrivals > 0;
-        !state.is_abandoned
+        let (is_sparse, is_arriving) = (state.place == Place::ByRange, state.arrivals > 0);
+        state.is_abandoned = is_sparse && is_arriving;
+        drop(state);
+        // An arrival is on disk before it ends, so the disk is looked at last.
+        is_sparse && !is_arriving && self.disk.bytes() == 0
     }
 
-    pub(super) fn resume(&self) {
+    /// The plan has a use for it, whatever comes of the arrivals.
+    pub fn resume(&self) {
         self.state.lock().is_abandoned = false;
     }
 

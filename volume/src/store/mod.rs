@@ -120,7 +120,6 @@ impl Store {
             }
         };
         let content = Some(held.clone()).filter(|content| content.version() == version)?;
-        content.resume();
         if is_placed_whole && content.place() == Place::ByRange {
             content.set_place(Place::Pending);
             drop(held);
@@ -170,16 +169,13 @@ impl Store {
     /// Lets go of a sparse copy that has nothing on disk, once what is arriving has had its chance. The room that it was
     /// promised stays, as the plan may be about to fill it.
     pub fn drop_if_empty(&self, file: FileId) {
-        // An arrival is on disk before it ends, so the disk is looked at last.
-        self.remove_if(file, |held| {
-            held.place() == Place::ByRange && held.abandon() && held.disk.bytes() == 0
-        });
+        self.remove_if(file, Content::abandon_if_empty);
     }
 
     /// What one call of `Content::stage` returned has been stored, held or dropped.
     pub fn end_arrival(&self, content: &Content) {
-        if content.end_arrival() && self.holds(content) {
-            self.drop_if_empty(content.file);
+        if content.end_arrival() {
+            self.remove_if(content.file, |held| held.key == content.key && held.abandon_if_empty());
         }
     }
 

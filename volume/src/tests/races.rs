@@ -69,6 +69,24 @@ fn a_miss_is_one_read_of_the_source_and_waits_for_no_check() {
 }
 
 #[test]
+fn an_empty_copy_that_is_closed_while_bytes_arrive_goes_after_them_unless_the_plan_takes_it() {
+    for is_planned in [false, true] {
+        let bench = Bench::new(ROOMY, &[("file", &large())]);
+        let ((ino, handle), parts) = (bench.open("file", OFlags::RDONLY).unwrap(), &bench.volume.parts);
+        let content = parts.store.get(id_of(ino)).unwrap();
+        content.stage(0, &vec![1; 4096].into());
+        bench.close(handle);
+        assert!(parts.store.holds(&content));
+        if is_planned {
+            let actor = parts.client.actor(&call()).unwrap();
+            parts.kept_open.keep(&actor, &parts.files.check(&actor, id_of(ino), None).unwrap());
+        }
+        parts.store.end_arrival(&content);
+        assert_eq!(parts.store.holds(&content), is_planned);
+    }
+}
+
+#[test]
 fn only_a_planned_file_is_opened_without_the_source() {
     let bench = Bench::new(ROOMY, &[("sample.jpg", b"1"), ("other.jpg", b"2"), ("last.ckpt", b"3")]);
     for name in ["sample.jpg", "last.ckpt"] {
