@@ -86,7 +86,8 @@ def _claims(stderr: str, measured: Measured) -> Iterator[tuple[str, float | None
         late = figure(stderr, f"^{label}: .*? {SHARE} late") or 0
         yield "share of hits", hits, measured.hit_share - HIT_POINTS - late, measured.hit_share + HIT_POINTS
 
-    waits = [figure(stderr, f"{TIME} for {kind}") for kind in ("reads", "writes", "metadata", "calls")]
+    waits = [figure(stderr, f"{TIME} for {kind}") for kind in ("reads", "writes", "metadata")]
+    waits.append(figure(stderr, f"^calls: about {TIME}"))
     slack = 0.05 * measured.seconds + 1
     if measured.read_seconds is not None:
         yield "seconds of waits for reads", waits[0], 0, measured.read_seconds * 1.25 + slack

@@ -46,7 +46,7 @@ impl Operation {
     }
 
     /// Nobody waits for a release, and hints come from beside the job.
-    pub(crate) fn holds_up_job(self) -> bool {
+    pub(crate) fn is_awaited_by_job(self) -> bool {
         !matches!(self, Operation::Release | Operation::Hint)
     }
 

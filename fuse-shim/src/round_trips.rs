@@ -17,7 +17,9 @@ const SAMPLE_EVERY: u64 = 31;
 const LONGEST_SAMPLE: Duration = Duration::from_millis(20);
 /// The mean follows about this many of the latest samples.
 const SAMPLES_IN_MEAN: u32 = 16;
-/// The kernel gives this id to a thread that the server cannot see.
+/// With fewer, one slow sample would stand for too many requests.
+const FEWEST_SAMPLES: u32 = 8;
+/// The kernel gives this id to its own requests, and to a thread that the server cannot see.
 const NO_THREAD: u32 = 0;
 
 #[derive(Default)]
@@ -59,31 +61,37 @@ impl Reading {
     fn sleep_until(&self, arrival: Instant, end: &Reading) -> Option<Duration> {
         let elapsed = arrival.saturating_duration_since(self.at);
         let awake = end.running_or_runnable.checked_sub(self.running_or_runnable)?;
-        let woke_once = end.turns_on_a_core.wrapping_sub(self.turns_on_a_core) == 1;
-        (woke_once && elapsed <= LONGEST_SAMPLE).then(|| elapsed.saturating_sub(awake))
+        match end.turns_on_a_core.wrapping_sub(self.turns_on_a_core) {
+            // It went on, as it does while the kernel reads ahead for it.
+            0 => Some(Duration::ZERO),
+            1 if elapsed <= LONGEST_SAMPLE => Some(elapsed.saturating_sub(awake)),
+            _ => None,
+        }
     }
 }
 
 impl State {
-    fn total_of(&self, requests: u64) -> Duration {
-        self.total + self.mean.mul_f64(requests.saturating_sub(self.counted) as f64)
+    fn total_of(&self, requests: u64) -> Option<Duration> {
+        let uncounted = requests.saturating_sub(self.counted);
+        (self.samples >= FEWEST_SAMPLES).then(|| self.total + self.mean.mul_f64(uncounted as f64))
     }
 
     fn add_sample(&mut self, sleep: Duration, requests: u64) {
         self.samples = SAMPLES_IN_MEAN.min(self.samples + 1);
         self.mean = (self.mean * (self.samples - 1) + sleep) / self.samples;
-        self.total = self.total_of(requests);
-        self.counted = requests;
+        if let Some(total) = self.total_of(requests) {
+            self.total = total;
+            self.counted = self.counted.max(requests);
+        }
     }
 }
 
 impl RoundTrips {
-    /// Counts a request whose caller sleeps until the answer.
-    pub(crate) fn note_request(&self, thread: u32) {
-        let requests = self.requests.fetch_add(1, Relaxed) + 1;
+    pub fn note_request(&self, thread: u32) {
         if thread == NO_THREAD {
             return;
         }
+        let requests = self.requests.fetch_add(1, Relaxed) + 1;
         if self.followed.load(Relaxed) == thread {
             self.end_sample(thread, requests);
         }
@@ -92,17 +100,18 @@ impl RoundTrips {
         }
     }
 
-    /// The thread's request waits for the source, which is timed elsewhere.
-    pub(crate) fn note_wait(&self, thread: u32) {
-        if self.followed.load(Relaxed) == thread {
-            self.take_start(thread);
+    /// Call it before the answer to a request that waited for the source. That wait is timed elsewhere.
+    pub fn leave_out_wait(&self, thread: u32) {
+        if self.followed.load(Relaxed) == thread
+            && let Some(start) = &mut self.state.lock().start
+        {
+            start.at = Instant::now();
         }
     }
 
-    /// Summed over callers. `None` before the first sample, and so for good where their threads are hidden.
+    /// Summed over callers. `None` while there are too few samples, as where the callers' threads are hidden.
     pub fn total(&self) -> Option<Duration> {
-        let state = self.state.lock();
-        (state.samples > 0).then(|| state.total_of(self.requests.load(Relaxed)))
+        self.state.lock().total_of(self.requests.load(Relaxed))
     }
 
     fn begin_sample(&self, thread: u32) {
@@ -151,6 +160,7 @@ mod tests {
     #[test]
     fn a_sample_leaves_out_the_callers_own_work_and_own_sleep() {
         assert_eq!(sleep_in(900, 600, 1), Some(300 * MICROSECOND));
+        assert_eq!(sleep_in(900, 0, 0), Some(Duration::ZERO));
         assert_eq!(sleep_in(5000, 600, 2), None);
         assert_eq!(sleep_in(100_000, 600, 1), None);
     }
@@ -160,7 +170,8 @@ mod tests {
         let mut state = State::default();
         (1..=1000).for_each(|sample| state.add_sample(50 * MICROSECOND, sample * 10));
         (1001..=1500).for_each(|sample| state.add_sample(400 * MICROSECOND, sample * 10));
-        let (total, truth) = (state.total_of(15_000).as_secs_f64(), 10_000.0 * 50e-6 + 5000.0 * 400e-6);
+        let (total, truth) =
+            (state.total_of(15_000).unwrap().as_secs_f64(), 10_000.0 * 50e-6 + 5000.0 * 400e-6);
         assert!((total / truth - 1.0).abs() < 0.05, "{total} s against {truth} s");
     }
 }

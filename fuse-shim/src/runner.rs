@@ -154,7 +154,7 @@ impl<F: FileSystem> Runner<F> {
             ReadBuffer::of(req).iter().for_each(ReadBuffer::populate);
             self.fail_lost_requests(call.id);
         }
-        if operation.holds_up_job() {
+        if operation.is_awaited_by_job() {
             self.kernel.round_trips.note_request(call.thread);
         }
         let span = debug_span!("request", operation = operation.name(), call.id, call.thread, call.uid);
@@ -167,10 +167,10 @@ impl<F: FileSystem> Runner<F> {
         let abort =
             move || aborted.lock().take().into_iter().for_each(|reply| reply.fail(wait.early_answer()));
         self.interrupts.begin(task.call.id, task.call.thread, wait, Box::new(abort));
-        self.kernel.round_trips.note_wait(task.call.thread);
         task.call.can_wait = true;
         Pending {
             fs: self.fs.clone(),
+            kernel: self.kernel.clone(),
             interrupts: self.interrupts.clone(),
             task,
             reply,
@@ -207,6 +207,7 @@ impl Task {
 /// A call that waits, and whose reply an interrupt may take.
 struct Pending<F, R> {
     fs: Arc<F>,
+    kernel: Arc<Kernel>,
     interrupts: Arc<Interrupts>,
     task: Task,
     reply: Arc<Mutex<Option<R>>>,
@@ -215,12 +216,13 @@ struct Pending<F, R> {
 
 impl<F: FileSystem, R: Answer> Pending<F, R> {
     fn complete<T>(self, work: impl Fn(&F, &Call) -> Result<T>, send: impl FnOnce(R, &Call, T)) {
-        let Pending { fs, interrupts, task, reply, _unanswered } = self;
+        let Pending { fs, kernel, interrupts, task, reply, _unanswered } = self;
         let mut result = Err(Error::WouldWait);
         while matches!(result, Err(Error::WouldWait)) && interrupts.goes_on(task.call.id) {
             result = task.span.in_scope(|| work(&fs, &task.call));
         }
         interrupts.end(task.call.id);
+        kernel.round_trips.leave_out_wait(task.call.thread);
         let reply = reply.lock().take();
         match reply {
             Some(reply) => task.finish(reply, result, send),

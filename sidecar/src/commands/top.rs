@@ -198,7 +198,7 @@ mod tests {
     fn the_verdict_is_on_the_screen() {
         let screen = screen(80, 24);
         assert!(screen.contains("30 s for writes") && screen.contains("Advice: writes wait"), "{screen}");
-        assert!(screen.contains("about 2 s for calls"), "{screen}");
+        assert!(screen.contains("about 2 s in the mount itself"), "{screen}");
     }
 
     #[test]

@@ -1,5 +1,5 @@
 //! How a whole run went. `run`, `status`, `top` and the summary at unmount all take these lines from here,
-//! so they agree. Each figure was measured, and only the wait for calls is scaled from samples.
+//! so they agree. Each figure was measured, and only the time of calls is scaled from samples.
 
 use foreread_proto::control::{Status, Usage};
 use foreread_proto::units::format_size;
@@ -22,6 +22,7 @@ pub fn figures(report: &Report) -> Vec<Figure> {
     let mut lines = vec![("Reads", reads(status, usage))];
     lines.push(("Bytes", format!("{}; {}", fetched(status), used(status, usage))));
     lines.push(("Waits", waits));
+    lines.extend(calls(usage));
     lines.extend(slowest(status, usage));
     lines.extend(helpers(report));
     lines
@@ -33,9 +34,10 @@ fn figures_of_job(report: &Report, own: &Usage) -> Vec<Figure> {
     let mut lines = vec![("Reads", reads(status, own)), ("Bytes", used(status, own))];
     lines.push(("Waits", format!("{} for reads", waited(status, own.read_wait_seconds))));
     lines.extend(slowest(status, own));
-    let common =
-        [("Bytes", fetched(status)), ("Waits", other_waits(report))].into_iter().chain(helpers(report));
-    lines.extend(common.map(|figure| ("All jobs", labelled(figure))));
+    let mut common = vec![("Bytes", fetched(status)), ("Waits", other_waits(report))];
+    common.extend(calls(&report.usage));
+    common.extend(helpers(report));
+    lines.extend(common.into_iter().map(|figure| ("All jobs", labelled(figure))));
     lines
 }
 
@@ -82,9 +84,12 @@ fn waited(status: &Status, sum: f64) -> String {
 fn other_waits(Report { status, usage }: &Report) -> String {
     let [writes, metadata] =
         [usage.write_wait_seconds, usage.metadata_wait_seconds].map(|sum| waited(status, sum));
-    let calls =
-        usage.call_wait_seconds.map(|sum| format!(", about {} for calls to the mount", waited(status, sum)));
-    format!("{writes} for writes, {metadata} for metadata{}", calls.unwrap_or_default())
+    format!("{writes} for writes, {metadata} for metadata")
+}
+
+fn calls(usage: &Usage) -> Option<Figure> {
+    let sum = seconds(usage.call_wait_seconds?);
+    Some(("Calls", format!("about {sum} in the mount itself, summed over threads")))
 }
 
 fn slowest(status: &Status, usage: &Usage) -> Option<Figure> {

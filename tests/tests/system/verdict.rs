@@ -8,7 +8,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use foreread_slowfs::{Behaviour, Nas};
-use foreread_tests::{Site, binary, foreread, run, succeed};
+use foreread_tests::{Site, binary, eventually, foreread, run, succeed};
 
 fn site_at(round_trip_ms: u64) -> Site {
     Site::slow(Behaviour { round_trip: Duration::from_millis(round_trip_ms), ..Behaviour::default() })
@@ -131,10 +131,14 @@ fn time_in_calls_that_need_no_source_is_reported() {
     site.put("file", &[0; 10_000]);
     site.outwait(Duration::ZERO);
     let script = r#"dd if="$1/file" of=/dev/null bs=1; "$2" status "$1""#;
-    let (status, said) = outputs(&mut job(&site, &[&site.source], &["--no-passthrough"], script));
-    for text in [&status, &said] {
-        assert!(seconds_before(text, "for calls to the mount") > 0.0, "{text}");
-    }
+    let has_figure = |text: &String| {
+        text.contains("in the mount itself") && seconds_before(text, "in the mount itself") > 0.0
+    };
+    // On full cores, the job may be preempted in every request, and never sleep.
+    eventually("both give the figure", || {
+        let (status, said) = outputs(&mut job(&site, &[&site.source], &["--no-passthrough"], script));
+        [status, said].iter().all(has_figure)
+    });
 }
 
 #[test]
