@@ -103,8 +103,9 @@ impl Observed {
         }
         let is_idle =
             report.usage.opens == 0 && report.status.totals.unwrap_or_default().source_bytes_read == 0;
+        let other_waits = report.usage.metadata_wait_seconds + report.usage.call_wait_seconds();
         let has_trouble = report.usage.write_wait_seconds > 0.0
-            || is_notable(&report.status, report.usage.metadata_wait_seconds)
+            || is_notable(&report.status, other_waits)
             || !report.status.problems.is_empty();
         if is_idle && !has_trouble && lines.is_empty() {
             return Ok(vec![format!("the job read no file in {}", shown(&self.mount.point))]);
