@@ -45,6 +45,18 @@ fn pictures_are_vouched_for_in_any_order() {
 }
 
 #[test]
+fn pictures_are_vouched_for_in_a_scan_that_follows_one_of_their_captions() {
+    let (mut mount, captions) = site(".txt", 8000);
+    let pictures: Vec<_> = (0..FILES).map(|i| mount.create(&format!("set/{i:05}.jpg"))).collect();
+    mount.walk("set");
+    let scan = |files: &[FileId]| files.iter().map(|&file| (7, file)).collect::<Vec<_>>();
+    mount.read(&scan(&captions));
+    assert_eq!(mount.vouched.len(), 0);
+    let counts = mount.read(&scan(&pictures));
+    assert!(counts.unvouched <= 20, "{counts:?} {}", mount.sentences());
+}
+
+#[test]
 fn arrays_are_vouched_for_once_a_seed_explains_their_order() {
     for on_disk in [200, 4000] {
         let (mut mount, files) = site(".npy", on_disk);

@@ -37,6 +37,11 @@ fn sort_of(tree: &Tree, file: FileId) -> Sort {
     names::family(extension).map_or_else(plain, Sort::Family)
 }
 
+/// Whether the file is a picture, a sound or a video.
+pub fn is_media(tree: &Tree, file: FileId) -> bool {
+    matches!(sort_of(tree, file), Sort::Family(_))
+}
+
 pub struct Dataset {
     /// The deepest directory that holds every file that was opened.
     pub root: FileId,
@@ -77,11 +82,6 @@ impl Dataset {
 
     pub fn is_alike(&self, tree: &Tree, file: FileId) -> bool {
         sort_of(tree, file) == self.sort
-    }
-
-    /// Whether its files are pictures, sound or video.
-    pub fn is_media(&self) -> bool {
-        matches!(self.sort, Sort::Family(_))
     }
 
     pub fn is_within_reach(&self, world: &World, file: FileId) -> bool {

@@ -5,7 +5,7 @@
 //! or video, though, and nobody shuffles one.
 
 use super::Recogniser;
-use super::dataset::HINTED;
+use super::dataset::{HINTED, is_media};
 use crate::FileId;
 use crate::track::{Source, State};
 use crate::tree::Tree;
@@ -13,8 +13,9 @@ use crate::tree::Tree;
 impl Recogniser {
     /// Whether a file that the plan foresees is surely a sample.
     pub fn vouches_for(&self, tree: &Tree, file: FileId) -> bool {
-        let is_inferred = self.dataset.is_media() || self.is_shuffled(file);
-        (is_inferred && self.dataset.is_alike(tree, file)) || self.was_named(file)
+        is_media(tree, file)
+            || (self.is_shuffled(file) && self.dataset.is_alike(tree, file))
+            || self.was_named(file)
     }
 
     /// Whether the file is in a list that a seed has shuffled, or that two epochs have read in unrelated orders.
